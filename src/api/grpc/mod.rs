@@ -1,0 +1,1 @@
+//! RateLimitService, gRPC health and reflection.

@@ -1,0 +1,78 @@
+//! What a store is asked, and what it answers.
+
+use super::{Key, Limit};
+
+/// Charges that are checked together and then applied together.
+#[derive(Clone, Debug, Default)]
+pub struct Decision {
+    pub charges: Vec<Charge>,
+    pub record: Option<Record>,
+}
+
+/// The one primitive of every algorithm and every kind of cost.
+#[derive(Clone, Debug)]
+pub struct Charge {
+    pub key: Key,
+    pub limit: Limit,
+    /// Tokens that must be left for the charge to have room. 0 always has room.
+    pub need: i64,
+    /// Tokens to take, or to give back if negative.
+    pub take: i64,
+    pub taking: Taking,
+    pub role: Role,
+    /// Names the entries of a log, so that a refund frees just those. 0 names none.
+    pub slot: u64,
+}
+
+/// When a charge's tokens are taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Taking {
+    IfAdmitted,
+    /// Whatever the verdict: refunds, usage reports and `rate_limit` hits above one.
+    Always,
+    /// If admitted, as much of `take` as is left: a lease.
+    UpTo,
+}
+
+/// What it means for the decision when a charge has no room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It refuses.
+    Veto,
+    /// It refuses only if no other quota charge has room.
+    Quota,
+    /// It refuses nothing, but stops the other shadow charges, as it would if they were all enforced.
+    Shadow,
+    /// It only goes uncharged.
+    Alone,
+}
+
+/// Makes a decision idempotent. The key is in the same slot as the charges.
+#[derive(Clone, Debug)]
+pub enum Record {
+    /// If the key exists, answer what it holds and charge nothing; else store an admitted outcome under it.
+    Keep(Key),
+    /// Delete the key, because the admission that it holds has been undone.
+    Forget(Key),
+}
+
+/// A bucket as one charge left it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    pub had_room: bool,
+    /// Tokens really taken; negative if given back.
+    pub taken: i64,
+    pub used: i64,
+    /// What waits are derived from. Its meaning depends on the limit's shape.
+    pub detail: [i64; 2],
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Outcome {
+    /// The store's clock when the decision was made.
+    pub now: i64,
+    /// One for each charge, in order.
+    pub readings: Vec<Reading>,
+    /// Whether this is the recorded outcome of an earlier call.
+    pub repeated: bool,
+}

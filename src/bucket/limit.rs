@@ -1,0 +1,201 @@
+//! A limit, and the integers that its algorithm steps with.
+
+/// The largest count or burst of a limit.
+pub const MAX_COUNT: u64 = 1_000_000_000_000;
+/// The largest count of a `sliding_log` or `concurrent` limit, which store an entry for each token.
+pub const MAX_LOG_ENTRIES: u64 = 10_000;
+/// Charges and debts saturate here, so that sums of them stay exact in Lua's doubles.
+pub const MAX_TOKENS: i64 = 1_000_000_000_000_000;
+
+/// Products below this are exact in Lua, with room for one more addition.
+pub(super) const EXACT: i64 = 1 << 52;
+/// The first byte of every stored value.
+const FORMAT_VERSION: u32 = 1;
+const DAY_MICROS: u64 = 86_400_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    TokenBucket,
+    LeakyBucket,
+    FixedWindow,
+    SlidingWindow,
+    SlidingLog,
+    /// The period is the timeout of a slot.
+    Concurrent,
+    /// A region's share of a global budget: it holds what was paid in, for one period, and never refills.
+    Pool,
+}
+
+impl Algorithm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TokenBucket => "token_bucket",
+            Self::LeakyBucket => "leaky_bucket",
+            Self::FixedWindow => "fixed_window",
+            Self::SlidingWindow => "sliding_window",
+            Self::SlidingLog => "sliding_log",
+            Self::Concurrent => "concurrent",
+            Self::Pool => "pool",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Period {
+    Micros(u64),
+    /// 1 to 12 months. Only a fixed window follows the UTC calendar; the others use [`Period::micros`].
+    Months(u8),
+}
+
+impl Period {
+    /// The length, with a month as 30 days and a year as 365.
+    pub fn micros(self) -> u64 {
+        match self {
+            Self::Micros(micros) => micros,
+            Self::Months(12) => 365 * DAY_MICROS,
+            Self::Months(months) => u64::from(months) * 30 * DAY_MICROS,
+        }
+    }
+}
+
+/// How a bucket's state moves with time. Algorithms that differ only in their defaults share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// `tokens` come back every `micros`.
+    Refill {
+        tokens: i64,
+        micros: i64,
+    },
+    /// A window of `micros`, or of calendar `months` if that is not 0.
+    Window {
+        micros: i64,
+        months: i64,
+    },
+    /// The previous window's weight falls in steps of `tick`.
+    Sliding {
+        micros: i64,
+        tick: i64,
+    },
+    /// Each token comes back `micros` after it was taken.
+    Log {
+        micros: i64,
+    },
+    Pool {
+        micros: i64,
+    },
+}
+
+impl Shape {
+    /// The script's number for this shape, and its two parameters.
+    pub fn numbers(self) -> (u8, i64, i64) {
+        match self {
+            Self::Refill { tokens, micros } => (1, tokens, micros),
+            Self::Window { micros, months } => (2, micros, months),
+            Self::Sliding { micros, tick } => (3, micros, tick),
+            Self::Log { micros } => (4, micros, 0),
+            Self::Pool { micros } => (5, micros, 0),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit {
+    algorithm: Algorithm,
+    count: u64,
+    period: Period,
+    capacity: u64,
+    allows_debt: bool,
+    shape: Shape,
+    stamp: u32,
+}
+
+impl Limit {
+    /// `count` tokens a `period`. `burst` is read by the token and leaky buckets only; a count of 0 blocks.
+    ///
+    /// The caller keeps counts within [`MAX_COUNT`] or [`MAX_LOG_ENTRIES`], and periods between 1 ms and a year.
+    pub fn new(algorithm: Algorithm, count: u64, period: Period, burst: Option<u64>) -> Limit {
+        let micros = period.micros() as i64;
+        let (shape, capacity) = match (algorithm, period) {
+            (Algorithm::TokenBucket, _) => (refill(count, micros), burst.unwrap_or(count)),
+            (Algorithm::LeakyBucket, _) => (refill(count, micros), burst.unwrap_or(1)),
+            (Algorithm::FixedWindow, Period::Months(months)) => {
+                (Shape::Window { micros, months: months.into() }, count)
+            }
+            (Algorithm::FixedWindow, _) => (Shape::Window { micros, months: 0 }, count),
+            // At most 2^26 steps, so that steps² is exact.
+            (Algorithm::SlidingWindow, _) => (Shape::Sliding { micros, tick: (micros >> 26) + 1 }, count),
+            (Algorithm::SlidingLog | Algorithm::Concurrent, _) => (Shape::Log { micros }, count),
+            (Algorithm::Pool, _) => (Shape::Pool { micros }, 0),
+        };
+        let capacity = if count == 0 { 0 } else { capacity };
+        Limit { algorithm, count, period, capacity, allows_debt: false, shape, stamp: stamp(shape, capacity) }
+    }
+
+    /// The same limit for `charge: after`, where usage may exceed the capacity and is then paid off.
+    pub fn with_debt(self) -> Limit {
+        Limit { allows_debt: true, ..self }
+    }
+
+    pub fn algorithm(&self) -> Algorithm {
+        self.algorithm
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    pub fn period(&self) -> Period {
+        self.period
+    }
+
+    /// The most that a full bucket admits at once.
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    pub fn allows_debt(&self) -> bool {
+        self.allows_debt
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// Stored usage above this is read as this, so that a lowered limit leaves a bucket empty at worst.
+    pub fn ceiling(&self) -> i64 {
+        if self.allows_debt { MAX_TOKENS } else { self.capacity as i64 }
+    }
+
+    /// The format version, the shape's number, and 16 bits that change when the limit is edited.
+    pub fn stamp(&self) -> u32 {
+        self.stamp
+    }
+}
+
+fn stamp(shape: Shape, capacity: u64) -> u32 {
+    let (kind, first, second) = shape.numbers();
+    let mix = |hash: u64, word: u64| (hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let fingerprint = [first as u64, second as u64, capacity].into_iter().fold(0, mix) >> 48;
+    FORMAT_VERSION | u32::from(kind) << 8 | (fingerprint as u32) << 16
+}
+
+/// The rate as a fraction whose terms multiply exactly in Lua: the true rate if that fits, else just below it.
+fn refill(count: u64, micros: i64) -> Shape {
+    let (count, period) = (u128::from(count.max(1)), micros as u128);
+    let divisor = gcd(count, period);
+    let (count, period, exact) = (count / divisor, period / divisor, EXACT as u128);
+    let (tokens, micros) = if count * period <= exact {
+        (count, period)
+    } else if count >= period {
+        let micros = (exact * period / count).isqrt();
+        (count * micros / period, micros)
+    } else {
+        let tokens = (exact / 2 * count / period).isqrt();
+        (tokens, (period * tokens).div_ceil(count))
+    };
+    Shape::Refill { tokens: tokens as i64, micros: micros as i64 }
+}
+
+fn gcd(a: u128, b: u128) -> u128 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

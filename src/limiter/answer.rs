@@ -1,0 +1,138 @@
+//! What the limiter answers, for front ends to encode and observers to count.
+
+use std::time::Duration;
+
+use crate::bucket::{Key, Limit};
+use crate::rules::{Domain, Mode, Policy, RateLimit, Rule};
+use crate::store::Fault;
+
+pub struct Answer<'r> {
+    /// `None` if no rules are loaded for the request's domain.
+    pub domain: Option<&'r Domain>,
+    /// The mode that applied, from the kill switch, `--shadow` or the rule file.
+    pub mode: Mode,
+    pub verdict: Verdict,
+    /// One for each descriptor, in order.
+    pub statuses: Vec<Status<'r>>,
+    /// Why the request was refused, or would have been but for a shadow rule or mode.
+    pub refusal: Option<Refusal<'r>>,
+    /// Every bucket that the request reached, once each.
+    pub buckets: Vec<BucketReport<'r>>,
+    /// Whether this is the first answer to a repeated `request_id`, so that nothing was charged.
+    pub repeated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Allowed,
+    Refused,
+    /// The store failed under `on_failure: error`.
+    Unavailable(Fault),
+}
+
+/// A descriptor's deciding bucket: the refusing one with the longest wait, else the one with the least left.
+#[derive(Clone, Copy, Default)]
+pub struct Status<'r> {
+    pub over_limit: bool,
+    /// `None` if no limit that clients may see applies.
+    pub limit: Option<(&'r Rule, Limit)>,
+    /// `u64::MAX` for an `unlimited` rule.
+    pub remaining: u64,
+    /// The wait if refused, else the time until full.
+    pub reset: Duration,
+    /// Whether it is a quota descriptor, which refuses only together with all the others.
+    pub quota: bool,
+    /// Whether any rule matched, shadow and `unlimited` ones included.
+    pub matched: bool,
+    /// The `rate_limit` that applied, for its metadata.
+    pub rate_limit: Option<&'r RateLimit>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Refusal<'r> {
+    pub rule: &'r Rule,
+    pub reason: Reason,
+    /// A client that waits this long passes. `None` if waiting cannot help.
+    pub retry_after: Option<Duration>,
+    /// Whether the request passed all the same.
+    pub shadow: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    RateLimited,
+    ExceedsCapacity,
+    StoreUnavailable,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::RateLimited => "rate_limited",
+            Self::ExceedsCapacity => "exceeds_capacity",
+            Self::StoreUnavailable => "store_unavailable",
+        }
+    }
+}
+
+pub struct BucketReport<'r> {
+    pub rule: &'r Rule,
+    pub key: Key,
+    /// The rule's, or the descriptor's own.
+    pub limit: Limit,
+    /// The first descriptor that reached it.
+    pub descriptor: usize,
+    /// Tokens asked for: negative for a refund, 0 for a probe.
+    pub cost: i64,
+    /// Tokens in use afterwards; above the capacity in debt.
+    pub used: u64,
+    pub until_full: Duration,
+    pub outcome: BucketOutcome,
+    /// Set if the store failed, so that the policy answered.
+    pub failure: Option<(Fault, Policy)>,
+}
+
+/// What one bucket said. One that had room is `Allowed` even if another refused the request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BucketOutcome {
+    Allowed,
+    Denied,
+    /// It had no room, and the request would have been refused for it were it enforced.
+    ShadowDenied,
+    FailureAllowed,
+    FailureDenied,
+    Error,
+}
+
+impl BucketOutcome {
+    pub const ALL: [BucketOutcome; 6] =
+        [Self::Allowed, Self::Denied, Self::ShadowDenied, Self::FailureAllowed, Self::FailureDenied, Self::Error];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allowed => "allowed",
+            Self::Denied => "denied",
+            Self::ShadowDenied => "shadow_denied",
+            Self::FailureAllowed => "failure_allowed",
+            Self::FailureDenied => "failure_denied",
+            Self::Error => "error",
+        }
+    }
+}
+
+impl Answer<'_> {
+    /// The version of the rules that decided; 0 if they state none.
+    pub fn rule_version(&self) -> u64 {
+        self.domain.map_or(0, |domain| domain.version)
+    }
+}
+
+/// Whole seconds, rounded up: Envoy truncates, and a client that waits must pass.
+pub fn ceil_seconds(duration: Duration) -> u64 {
+    duration.as_secs() + u64::from(duration.subsec_nanos() > 0)
+}
+
+/// Whole milliseconds, rounded up.
+pub fn ceil_millis(duration: Duration) -> u64 {
+    duration.as_secs().saturating_mul(1000).saturating_add(duration.subsec_nanos().div_ceil(1_000_000).into())
+}

@@ -1,0 +1,35 @@
+//! What the fleet tells the limiter.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+
+use crate::rules::Mode;
+
+/// Written off the request path, and read on it without a lock. Both maps are keyed by domain.
+#[derive(Default)]
+pub struct Controls {
+    switches: ArcSwap<HashMap<String, Mode>>,
+    replicas: ArcSwap<HashMap<String, u32>>,
+}
+
+impl Controls {
+    /// Replaces the kill switches, which take the place of the rule files' `mode`.
+    pub fn set_switches(&self, switches: HashMap<String, Mode>) {
+        self.switches.store(Arc::new(switches));
+    }
+
+    pub fn switch(&self, domain: &str) -> Option<Mode> {
+        self.switches.load().get(domain).copied()
+    }
+
+    pub fn set_replicas(&self, replicas: HashMap<String, u32>) {
+        self.replicas.store(Arc::new(replicas));
+    }
+
+    /// The replicas that serve a domain, this one included.
+    pub fn replicas(&self, domain: &str) -> u32 {
+        self.replicas.load().get(domain).map_or(1, |&count| count.max(1))
+    }
+}

@@ -1,0 +1,73 @@
+//! A check, as every front end puts it.
+
+use std::time::Duration;
+
+use opentelemetry::propagation::Extractor;
+
+use crate::bucket::Period;
+use crate::rules::Entry;
+
+pub const MAX_DESCRIPTORS: usize = 1024;
+pub const MAX_ENTRIES: usize = 64;
+
+#[derive(Default)]
+pub struct Request<'a> {
+    pub domain: &'a [u8],
+    pub descriptors: Vec<Descriptor<'a>>,
+    /// For descriptors that have no `hits`; 0 means not given.
+    pub hits: u32,
+    /// How long the caller will wait for the answer.
+    pub timeout: Option<Duration>,
+    /// Makes a repeat of an admitted check return the first answer.
+    pub request_id: Option<&'a [u8]>,
+    /// The rule version that the caller knows of.
+    pub rule_version: Option<u64>,
+    /// The call's metadata, in which a tracer finds the caller's span.
+    pub carrier: Option<&'a dyn Extractor>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Descriptor<'a> {
+    pub entries: Vec<Entry<'a>>,
+    pub hits: Option<u64>,
+    pub refund: bool,
+    /// A limit that takes the place of the rules.
+    pub limit: Option<Override>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Override {
+    pub count: u32,
+    pub unit: Period,
+}
+
+/// A mistake of the caller's configuration, which no end user can cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidRequest {
+    #[error("rate limit domain must not be empty")]
+    NoDomain,
+    #[error("rate limit descriptor list must not be empty")]
+    NoDescriptors,
+    #[error("a request may have at most {MAX_DESCRIPTORS} descriptors")]
+    TooManyDescriptors,
+    #[error("a descriptor may have at most {MAX_ENTRIES} entries")]
+    TooManyEntries,
+    #[error("a descriptor's limit needs a unit from SECOND to YEAR")]
+    OverrideUnit,
+}
+
+impl Request<'_> {
+    pub(super) fn validate(&self) -> Result<(), InvalidRequest> {
+        if self.domain.is_empty() {
+            Err(InvalidRequest::NoDomain)
+        } else if self.descriptors.is_empty() {
+            Err(InvalidRequest::NoDescriptors)
+        } else if self.descriptors.len() > MAX_DESCRIPTORS {
+            Err(InvalidRequest::TooManyDescriptors)
+        } else if self.descriptors.iter().any(|descriptor| descriptor.entries.len() > MAX_ENTRIES) {
+            Err(InvalidRequest::TooManyEntries)
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Threads, listeners, TLS and shutdown.

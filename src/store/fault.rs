@@ -1,0 +1,30 @@
+/// Why a store gave no decision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Fault {
+    #[error("Redis did not answer in time")]
+    Timeout,
+    #[error("Redis is unreachable")]
+    Unreachable,
+    #[error("Redis answered with an error")]
+    ErrorReply,
+    #[error("the queue to Redis is full")]
+    QueueFull,
+    #[error("the region has no tokens of the global budget and could get none in time")]
+    GlobalUnreachable,
+}
+
+impl Fault {
+    pub const ALL: [Fault; 5] =
+        [Self::Timeout, Self::Unreachable, Self::ErrorReply, Self::QueueFull, Self::GlobalUnreachable];
+
+    /// The `cause` label in metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Timeout => "timeout",
+            Self::Unreachable => "unreachable",
+            Self::ErrorReply => "error_reply",
+            Self::QueueFull => "queue_full",
+            Self::GlobalUnreachable => "global_unreachable",
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Drives the built binary, with real Redis, Envoy, Prometheus and Chromium.
+
+mod bench;
+mod decisions;
+mod envoy;
+mod leases;
+mod operate;
+mod redis;
+mod rules;
+mod server;
+mod store;
+mod support;
+mod telemetry;
