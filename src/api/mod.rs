@@ -3,3 +3,4 @@
 pub mod admin;
 pub mod grpc;
 pub mod http;
+pub mod wire;
