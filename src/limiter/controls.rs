@@ -7,11 +7,12 @@ use arc_swap::ArcSwap;
 
 use crate::rules::Mode;
 
-/// Written off the request path, and read on it without a lock. Both maps are keyed by domain.
+/// Written off the request path, and read on it without a lock. The maps are keyed by domain.
 #[derive(Default)]
 pub struct Controls {
     switches: ArcSwap<HashMap<String, Mode>>,
     replicas: ArcSwap<HashMap<String, u32>>,
+    regions: ArcSwap<HashMap<String, u32>>,
 }
 
 impl Controls {
@@ -31,5 +32,14 @@ impl Controls {
     /// The replicas that serve a domain, this one included.
     pub fn replicas(&self, domain: &str) -> u32 {
         self.replicas.load().get(domain).map_or(1, |&count| count.max(1))
+    }
+
+    pub fn set_regions(&self, regions: HashMap<String, u32>) {
+        self.regions.store(Arc::new(regions));
+    }
+
+    /// The regions that serve a domain, this one included.
+    pub fn regions(&self, domain: &str) -> u32 {
+        self.regions.load().get(domain).map_or(1, |&count| count.max(1))
     }
 }
