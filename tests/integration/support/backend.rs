@@ -1,0 +1,80 @@
+//! The application behind Envoy. It answers 200, and a request's headers steer it:
+//!
+//! - `x-hold: …` keeps the answer back until [`Backend::release`].
+//! - `x-reply-NAME: VALUE` puts `NAME: VALUE` in the answer.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+use tokio::sync::watch;
+
+pub struct Backend {
+    address: SocketAddr,
+    state: Arc<State>,
+    _runtime: Runtime,
+}
+
+#[derive(Default)]
+struct State {
+    requests: AtomicUsize,
+    /// Each held request is one receiver.
+    release: watch::Sender<()>,
+}
+
+impl Backend {
+    pub fn start() -> Self {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        let address = listener.local_addr().unwrap();
+        let state = Arc::<State>::default();
+        runtime.spawn(accept(listener, state.clone()));
+        Self { address, state, _runtime: runtime }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// How many requests have arrived.
+    pub fn requests(&self) -> usize {
+        self.state.requests.load(Ordering::SeqCst)
+    }
+
+    /// How many requests are being held, on connections that are still open.
+    pub fn held(&self) -> usize {
+        self.state.release.receiver_count()
+    }
+
+    /// Answers the requests that are held now.
+    pub fn release(&self) {
+        self.state.release.send_replace(());
+    }
+}
+
+async fn accept(listener: TcpListener, state: Arc<State>) {
+    while let Ok((stream, _)) = listener.accept().await {
+        let state = state.clone();
+        let service = service_fn(move |request| answer(request, state.clone()));
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    }
+}
+
+async fn answer(request: Request<Incoming>, state: Arc<State>) -> Result<Response<String>, Infallible> {
+    state.requests.fetch_add(1, Ordering::SeqCst);
+    if request.headers().contains_key("x-hold") {
+        state.release.subscribe().changed().await.unwrap();
+    }
+    let chosen =
+        request.headers().iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-reply-")?, value)));
+    let response = chosen.fold(Response::builder(), |response, (name, value)| response.header(name, value));
+    Ok(response.body("backend\n".to_owned()).unwrap())
+}
