@@ -1,25 +1,16 @@
 //! The admin port: the API behind the operator's commands, the status page and `/rlconfig`.
 
-use std::net::SocketAddr;
+mod settings;
+
 use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::Full;
 
+pub use self::settings::AdminSettings;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter};
-
-/// `DEBUG_HOST`, `DEBUG_PORT`, `ADMIN_TOKEN`.
-#[derive(Clone, clap::Args)]
-pub struct AdminSettings {}
-
-impl AdminSettings {
-    /// Where to listen: on loopback whatever `DEBUG_HOST` says, unless there is a token.
-    pub fn listen_address(&self) -> anyhow::Result<SocketAddr> {
-        Ok(([127, 0, 0, 1], 0).into())
-    }
-}
 
 /// Lives on the control thread, with a limiter of its own.
 pub struct Admin {}
