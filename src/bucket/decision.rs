@@ -1,6 +1,9 @@
 //! What a store is asked, and what it answers.
 
-use super::{Key, Limit};
+use super::{Key, Limit, MAX_TOKENS};
+
+/// How long the outcome of an idempotent decision is kept.
+pub const RECORD_SECONDS: i64 = 60;
 
 /// Charges that are checked together and then applied together.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +25,28 @@ pub struct Charge {
     pub role: Role,
     /// Names the entries of a log, so that a refund frees just those. 0 names none.
     pub slot: u64,
+}
+
+impl Charge {
+    /// An ordinary charge: it needs and takes `tokens`, and refuses without them.
+    pub fn new(key: Key, limit: Limit, tokens: i64) -> Charge {
+        Charge { key, limit, need: tokens, take: tokens, taking: Taking::IfAdmitted, role: Role::Veto, slot: 0 }
+    }
+
+    /// Gives `tokens` back to the same bucket.
+    pub fn refund(&self, tokens: i64) -> Charge {
+        Charge { need: 0, take: -tokens, taking: Taking::Always, role: Role::Veto, ..self.clone() }
+    }
+
+    /// Whether it only tells the bucket of something that has happened: a refund or a usage report.
+    pub fn is_report(&self) -> bool {
+        self.need == 0 && self.taking == Taking::Always
+    }
+
+    /// The highest usage at which the charge has room.
+    pub fn most_used(&self) -> i64 {
+        if self.need == 0 { MAX_TOKENS } else { self.limit.capacity() as i64 - self.need }
+    }
 }
 
 /// When a charge's tokens are taken.

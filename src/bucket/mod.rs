@@ -3,7 +3,12 @@
 mod decision;
 mod key;
 mod limit;
+mod state;
+mod step;
+mod wait;
 
-pub use decision::{Charge, Decision, Outcome, Reading, Record, Role, Taking};
+pub use decision::{Charge, Decision, Outcome, RECORD_SECONDS, Reading, Record, Role, Taking};
 pub use key::Key;
-pub use limit::{Algorithm, Limit, MAX_COUNT, MAX_LOG_ENTRIES, MAX_TOKENS, Period};
+pub use limit::{Algorithm, Limit, MAX_COUNT, MAX_LOG_ENTRIES, MAX_TOKENS, Period, Shape};
+pub use state::{Bucket, Log, Stored};
+pub use step::{Admission, apply};

@@ -1,7 +1,25 @@
 //! The embedded store: the default, and the fallback while Redis is away.
 
-/// Shared by every core.
-pub struct MemoryStore;
+mod shard;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use parking_lot::{Mutex, MutexGuard};
+use siphasher::sip128::SipHasher13;
+use smallvec::SmallVec;
+
+use self::shard::{Name, Shard};
+use crate::bucket::{Bucket, Decision, Key, Outcome, Record, apply};
+
+/// Shards are small, so that growing or sweeping one is over in well under a millisecond.
+const BUCKETS_A_SHARD: usize = 8192;
+
+/// Shared by every core. A decision locks all the shards that it touches, in order, so it is exact.
+pub struct MemoryStore {
+    shards: Box<[Mutex<Shard>]>,
+    /// Buckets are held under a secretly keyed hash of their key, which nobody can steer into a collision.
+    hasher: SipHasher13,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MemoryStats {
@@ -10,8 +28,98 @@ pub struct MemoryStats {
     pub evicted: u64,
 }
 
+/// Microseconds since the Unix epoch.
+pub fn system_clock() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64
+}
+
 impl MemoryStore {
+    pub fn new(max_buckets: usize) -> MemoryStore {
+        let count = 1 << (max_buckets / BUCKETS_A_SHARD).max(1).ilog2();
+        MemoryStore {
+            shards: (0..count).map(|_| Mutex::new(Shard::new(max_buckets / count))).collect(),
+            hasher: SipHasher13::new_with_keys(rand::random(), rand::random()),
+        }
+    }
+
+    /// `clock` is read once the locks are held, so that no bucket sees time run backwards between cores.
+    pub fn decide(&self, decision: &Decision, clock: impl FnOnce() -> i64) -> Outcome {
+        let charges = &decision.charges;
+        let mut names: SmallVec<[(Name, usize); 4]> =
+            charges.iter().enumerate().map(|(index, charge)| (self.name(&charge.key), index)).collect();
+        names.sort_unstable();
+        let record = decision.record.as_ref().map(|(Record::Keep(key) | Record::Forget(key))| self.name(key));
+        let mut locked = self.lock(names.iter().map(|(name, _)| name).chain(&record));
+        let now = clock();
+
+        let keep = record.filter(|_| matches!(decision.record, Some(Record::Keep(_))));
+        if let Some(first) = keep.and_then(|name| locked.shard(name).record(name, now))
+            && first.readings.len() == charges.len()
+        {
+            return Outcome { repeated: true, ..first.clone() };
+        }
+
+        let mut buckets: SmallVec<[Bucket; 4]> = SmallVec::new();
+        let mut bucket_of: SmallVec<[usize; 4]> = smallvec::smallvec![0; charges.len()];
+        for same in names.chunk_by(|a, b| a.0 == b.0) {
+            let (name, first) = same[0];
+            same.iter().for_each(|&(_, index)| bucket_of[index] = buckets.len());
+            buckets.push(locked.shard(name).load(name, &charges[first].limit, now));
+        }
+        let (readings, admitted) = apply(charges, &bucket_of, &mut buckets);
+        for (same, bucket) in names.chunk_by(|a, b| a.0 == b.0).zip(&mut buckets) {
+            let (name, first) = same[0];
+            locked.shard(name).store(name, bucket, &charges[first].limit, now);
+        }
+
+        let outcome = Outcome { now, readings, repeated: false };
+        match (record, keep) {
+            (Some(name), None) => locked.shard(name).remove(name),
+            (_, Some(name)) if admitted => locked.shard(name).keep_record(name, outcome.clone()),
+            _ => {}
+        }
+        outcome
+    }
+
+    /// Refills a bucket.
+    pub fn remove(&self, key: &Key) {
+        let name = self.name(key);
+        self.shards[name.shard()].lock().remove(name);
+    }
+
+    /// Drops the buckets that are full again, a shard at a time.
+    pub fn sweep(&self, now: i64, mut between_shards: impl FnMut()) {
+        for shard in &self.shards {
+            if shard.lock().sweep(now) {
+                between_shards();
+            }
+        }
+    }
+
     pub fn stats(&self) -> MemoryStats {
-        todo!()
+        self.shards.iter().map(|shard| shard.lock().stats()).fold(MemoryStats::default(), |sum, shard| MemoryStats {
+            buckets: sum.buckets + shard.buckets,
+            evicted: sum.evicted + shard.evicted,
+        })
+    }
+
+    fn name(&self, key: &Key) -> Name {
+        Name::new(self.hasher.hash(&key.0).as_u64(), self.shards.len())
+    }
+
+    fn lock<'n>(&self, names: impl Iterator<Item = &'n Name>) -> Locked<'_> {
+        let mut numbers: SmallVec<[usize; 4]> = names.map(Name::shard).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        Locked(numbers.into_iter().map(|number| (number, self.shards[number].lock())).collect())
+    }
+}
+
+struct Locked<'s>(SmallVec<[(usize, MutexGuard<'s, Shard>); 4]>);
+
+impl Locked<'_> {
+    fn shard(&mut self, name: Name) -> &mut Shard {
+        let at = self.0.partition_point(|(number, _)| *number < name.shard());
+        &mut self.0[at].1
     }
 }

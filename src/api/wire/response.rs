@@ -1,0 +1,104 @@
+//! `RateLimitResponse`.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::{Code, rate_limit::Unit};
+
+use super::request::UNITS;
+use super::writer::Writer;
+use super::{ResponseSettings, metadata};
+use crate::bucket::{Algorithm, Limit};
+use crate::limiter::{Answer, Refusal, Request, Status, Verdict, ceil_millis, ceil_seconds};
+
+/// A `RateLimitResponse`.
+pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSettings) -> Bytes {
+    let refusal = answer.refusal.filter(|refusal| !refusal.shadow);
+    let mut out = Writer(Vec::with_capacity(if refusal.is_some() { 400 } else { 48 } + 32 * answer.statuses.len()));
+    out.number(1, code(answer.verdict != Verdict::Allowed));
+    for status in &answer.statuses {
+        out.nested(2, |out| write_status(out, status));
+    }
+    if settings.limit_response_headers_enabled {
+        write_limit_headers(&mut out, &answer.statuses, settings);
+    }
+    if let Some(refusal) = refusal {
+        if let Some(wait) = refusal.retry_after.filter(|_| settings.retry_after_header) {
+            write_header(&mut out, "retry-after", ceil_seconds(wait));
+        }
+        if settings.refusal_body {
+            write_header(&mut out, "content-type", "application/problem+json");
+            out.nested(5, |out| write_problem(out, &refusal));
+        }
+    }
+    out.nested(6, |out| metadata::write(out, request, answer, settings.response_dynamic_metadata));
+    out.0.into()
+}
+
+fn code(over_limit: bool) -> u64 {
+    (if over_limit { Code::OverLimit } else { Code::Ok }) as u64
+}
+
+/// The protocol's counts have 32 bits.
+fn saturated(count: u64) -> u64 {
+    count.min(u32::MAX.into())
+}
+
+fn unit(limit: &Limit) -> Unit {
+    let found = UNITS.iter().find(|(_, period)| period.micros() == limit.period().micros());
+    found.filter(|_| limit.algorithm() != Algorithm::Concurrent).map_or(Unit::Unknown, |&(unit, _)| unit)
+}
+
+fn write_status(out: &mut Writer, status: &Status<'_>) {
+    out.number(1, code(status.over_limit));
+    if let Some((rule, limit)) = &status.limit {
+        out.nested(2, |out| {
+            out.number(1, saturated(limit.count()));
+            out.number(2, unit(limit) as u64);
+            if let Some(name) = &rule.name {
+                out.text(3, name);
+            }
+        });
+    }
+    out.number(3, saturated(status.remaining));
+    if status.limit.is_some() {
+        out.nested(4, |out| out.number(1, ceil_seconds(status.reset)));
+    }
+}
+
+/// They describe the last status that refuses on its own, or else the first with the least left.
+fn write_limit_headers(out: &mut Writer, statuses: &[Status<'_>], settings: &ResponseSettings) {
+    let limited = || statuses.iter().filter_map(|status| Some((status, status.limit?.1)));
+    let refusing = limited().rfind(|(status, _)| status.over_limit && !status.quota);
+    if let Some((status, limit)) = refusing.or_else(|| limited().min_by_key(|(status, _)| status.remaining)) {
+        write_header(out, &settings.limit_limit_header, limit.count());
+        write_header(out, &settings.limit_remaining_header, status.remaining);
+        write_header(out, &settings.limit_reset_header, ceil_seconds(status.reset));
+    }
+}
+
+fn write_header(out: &mut Writer, name: &str, value: impl std::fmt::Display) {
+    out.nested(3, |out| {
+        out.text(1, name);
+        out.nested(2, |out| write!(out.0, "{value}").expect("a Vec takes every write"));
+    });
+}
+
+fn write_problem(out: &mut Writer, refusal: &Refusal<'_>) {
+    #[derive(serde::Serialize)]
+    struct Problem<'a> {
+        title: &'a str,
+        reason: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        retry_after_ms: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<&'a str>,
+    }
+    let problem = Problem {
+        title: "Too Many Requests",
+        reason: refusal.reason.name(),
+        retry_after_ms: refusal.retry_after.map(ceil_millis),
+        name: refusal.rule.name.as_deref(),
+    };
+    serde_json::to_writer(&mut out.0, &problem).expect("a Vec takes every write");
+}

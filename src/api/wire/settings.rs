@@ -1,0 +1,47 @@
+use clap::ArgAction::Set;
+use http::HeaderName;
+
+use crate::settings::parse;
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Answers")]
+pub struct ResponseSettings {
+    /// Add a retry-after header to refusals
+    #[arg(long, env = "RETRY_AFTER_HEADER", value_name = "BOOL", value_parser = parse::boolean, action = Set,
+          default_value = "true")]
+    pub retry_after_header: bool,
+
+    /// Give refusals an application/problem+json body
+    #[arg(long, env = "REFUSAL_BODY", value_name = "BOOL", value_parser = parse::boolean, action = Set,
+          default_value = "true")]
+    pub refusal_body: bool,
+
+    /// Add headers with the limit, what remains of it, and the seconds until it resets
+    #[arg(long, env = "LIMIT_RESPONSE_HEADERS_ENABLED", value_name = "BOOL", value_parser = parse::boolean,
+          action = Set, default_value = "false")]
+    pub limit_response_headers_enabled: bool,
+
+    /// The name of the header with the limit
+    #[arg(long, env = "LIMIT_LIMIT_HEADER", value_name = "NAME", value_parser = header_name,
+          default_value = "RateLimit-Limit")]
+    pub limit_limit_header: String,
+
+    /// The name of the header with what remains
+    #[arg(long, env = "LIMIT_REMAINING_HEADER", value_name = "NAME", value_parser = header_name,
+          default_value = "RateLimit-Remaining")]
+    pub limit_remaining_header: String,
+
+    /// The name of the header with the seconds until the reset
+    #[arg(long, env = "LIMIT_RESET_HEADER", value_name = "NAME", value_parser = header_name,
+          default_value = "RateLimit-Reset")]
+    pub limit_reset_header: String,
+
+    /// Add the request's descriptors and the matched rules' `metadata` to the dynamic metadata
+    #[arg(long, env = "RESPONSE_DYNAMIC_METADATA", value_name = "BOOL", value_parser = parse::boolean, action = Set,
+          default_value = "false")]
+    pub response_dynamic_metadata: bool,
+}
+
+fn header_name(text: &str) -> Result<String, http::header::InvalidHeaderName> {
+    text.parse::<HeaderName>().map(|_| text.to_owned())
+}

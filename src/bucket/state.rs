@@ -1,0 +1,156 @@
+//! Each algorithm's state step. `store/redis/decide.lua` does the same in Redis, and a property test holds the two
+//! equal.
+
+use std::collections::VecDeque;
+
+use jiff::{Timestamp, civil, tz::TimeZone};
+
+use super::limit::EXACT;
+use super::{Charge, Limit, MAX_TOKENS, Shape, Taking};
+
+/// No bucket is kept longer than a hundred years, however deep its debt.
+pub(super) const LONGEST_MICROS: i64 = 100 * 365 * 86_400_000_000;
+
+/// A bucket at rest. It holds what was used, not what is left, so that an edited limit resets nobody.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stored {
+    /// [`Limit::stamp`] of the limit that wrote it.
+    pub stamp: u32,
+    pub used: i64,
+    pub written_at: i64,
+    /// By shape: the refilled part of a token in 2^-52ths, the window's end, the previous window's usage, or the
+    /// log's own clock, which never steps back.
+    pub extra: i64,
+}
+
+/// When each token in use was taken, on the log's own clock, and its slot. Oldest first.
+pub type Log = VecDeque<(i64, u64)>;
+
+/// A bucket brought up to one instant, at which every algorithm is just a count of tokens in use.
+#[derive(Debug)]
+pub struct Bucket {
+    shape: Shape,
+    stamp: u32,
+    pub(super) used: i64,
+    /// Refunds stop here.
+    least: i64,
+    extra: i64,
+    pub log: Log,
+    /// Whether it must be written back.
+    pub changed: bool,
+}
+
+impl Bucket {
+    pub fn load(limit: &Limit, stored: Option<Stored>, mut log: Log, now: i64) -> Bucket {
+        // An edited limit needs a new expiry, and a clock that stepped back a new starting point.
+        let mut changed = stored.is_some_and(|stored| stored.stamp != limit.stamp() || now < stored.written_at);
+        let Stored { mut used, written_at, mut extra, .. } =
+            stored.unwrap_or(Stored { written_at: now, ..Stored::default() });
+        let elapsed = (now - written_at).max(0);
+        let mut least = 0;
+        match limit.shape() {
+            Shape::Refill { tokens, micros } => {
+                if used > limit.ceiling() {
+                    (used, extra) = (limit.ceiling(), 0);
+                }
+                let part = elapsed % micros * tokens + (extra / (EXACT / micros)).min(micros - 1);
+                used = used.saturating_sub((elapsed / micros).saturating_mul(tokens)).saturating_sub(part / micros);
+                (used, extra) = if used > 0 { (used, part % micros) } else { (0, 0) };
+            }
+            Shape::Window { micros, months } => {
+                if now >= extra {
+                    used = 0;
+                }
+                extra = if months == 0 { now - now % micros + micros } else { calendar_end(now, months) };
+            }
+            Shape::Sliding { micros, tick } => {
+                (used, extra) = match now / micros - written_at / micros {
+                    ..=0 => (used, extra),
+                    1 => (0, used),
+                    _ => (0, 0),
+                };
+                (used, extra) = (used.min(limit.ceiling()), extra.min(limit.ceiling()));
+                let steps = micros / tick;
+                let weight = ((micros - now % micros + tick - 1) / tick).min(steps);
+                least = extra / steps * weight + (extra % steps * weight + steps - 1) / steps;
+                used += least;
+            }
+            Shape::Log { micros } => {
+                extra += elapsed;
+                let expired = log.partition_point(|&(taken_at, _)| taken_at + micros <= extra);
+                log.drain(..expired);
+                changed |= expired > 0;
+                used = log.len() as i64;
+            }
+            Shape::Pool { .. } => least = -MAX_TOKENS,
+        }
+        Bucket { shape: limit.shape(), stamp: limit.stamp(), used, least, extra, log, changed }
+    }
+
+    /// Applies a charge that is due, and returns the tokens really taken.
+    pub(super) fn take(&mut self, charge: &Charge) -> i64 {
+        let (before, capacity) = (self.used, charge.limit.capacity() as i64);
+        let take = if charge.taking == Taking::UpTo { charge.take.min(capacity - before).max(0) } else { charge.take };
+        if !matches!(self.shape, Shape::Log { .. }) {
+            self.used = (before + take).clamp(self.least, MAX_TOKENS);
+            if self.used == 0 && matches!(self.shape, Shape::Refill { .. }) {
+                self.extra = 0;
+            }
+        } else {
+            if take > 0 {
+                // Older entries than the newest `capacity` can decide nothing, which bounds a log in debt.
+                self.log.extend(std::iter::repeat_n((self.extra, charge.slot), take.min(capacity) as usize));
+                self.log.drain(..self.log.len().saturating_sub(capacity as usize));
+                self.changed = true;
+            } else if take < 0 && charge.slot != 0 {
+                self.log.retain(|&(_, slot)| slot != charge.slot);
+            } else {
+                self.log.truncate((before + take).max(0) as usize);
+            }
+            self.used = self.log.len() as i64;
+        }
+        self.changed |= self.used != before;
+        self.used - before
+    }
+
+    /// [`Reading::detail`](super::Reading::detail) for a charge.
+    pub(super) fn detail(&self, charge: &Charge) -> [i64; 2] {
+        let Shape::Log { micros } = self.shape else { return [self.extra, self.least] };
+        let until_free = |nth: i64| match nth {
+            1.. if nth <= self.used => self.log[nth as usize - 1].0 + micros - self.extra,
+            _ => 0,
+        };
+        [until_free(self.used - charge.most_used()), until_free(self.used)]
+    }
+
+    /// What to write, and about how long until it is as good as absent.
+    pub fn store(&self, now: i64) -> (Stored, i64) {
+        let (mut used, mut extra) = (self.used, self.extra);
+        let lifetime = match self.shape {
+            Shape::Refill { tokens, micros } => {
+                extra *= EXACT / micros;
+                (used as f64 * micros as f64 / tokens as f64) as i64
+            }
+            Shape::Window { .. } => extra - now,
+            Shape::Sliding { micros, .. } => {
+                used -= self.least;
+                2 * micros - now % micros
+            }
+            Shape::Log { micros } => self.log.back().map_or(0, |&(taken_at, _)| taken_at + micros - extra),
+            Shape::Pool { micros } => micros,
+        };
+        (Stored { stamp: self.stamp, used, written_at: now, extra }, lifetime.min(LONGEST_MICROS))
+    }
+}
+
+/// The end of the window of `months` UTC calendar months, counted from 1970, that holds `now`.
+fn calendar_end(now: i64, months: i64) -> i64 {
+    let end = || -> Result<i64, jiff::Error> {
+        let today = TimeZone::UTC.to_datetime(Timestamp::from_microsecond(now)?);
+        let month = (i64::from(today.year()) - 1970) * 12 + i64::from(today.month()) - 1;
+        let next = month - month % months + months;
+        let first = civil::Date::new((1970 + next / 12) as i16, (next % 12 + 1) as i8, 1)?;
+        Ok(TimeZone::UTC.to_timestamp(first.into())?.as_microsecond())
+    };
+    end().unwrap_or(now + LONGEST_MICROS)
+}

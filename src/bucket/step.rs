@@ -1,0 +1,59 @@
+//! All or nothing: check every charge, then apply those that are due.
+
+use super::{Bucket, Charge, Reading, Role, Taking};
+
+/// What the charges of one request say together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Admission {
+    vetoed: bool,
+    shadow_refused: bool,
+    quota_spent: bool,
+    quota_left: bool,
+}
+
+impl Admission {
+    pub fn count(&mut self, role: Role, had_room: bool) {
+        match role {
+            Role::Veto => self.vetoed |= !had_room,
+            Role::Shadow => self.shadow_refused |= !had_room,
+            Role::Quota if had_room => self.quota_left = true,
+            Role::Quota => self.quota_spent = true,
+            Role::Alone => {}
+        }
+    }
+
+    /// Whether the request is refused whatever the charges not yet counted say.
+    pub fn vetoed(&self) -> bool {
+        self.vetoed
+    }
+
+    pub fn admitted(&self) -> bool {
+        !self.vetoed && (self.quota_left || !self.quota_spent)
+    }
+
+    /// Whether a charge's tokens are to be taken.
+    pub fn takes(&self, charge: &Charge, had_room: bool) -> bool {
+        let stopped = charge.role == Role::Shadow && self.shadow_refused;
+        charge.taking == Taking::Always || (had_room && self.admitted() && !stopped)
+    }
+}
+
+/// Decides `charges`, each against `buckets[bucket_of[i]]`. Returns their readings, and whether they were admitted.
+pub fn apply(charges: &[Charge], bucket_of: &[usize], buckets: &mut [Bucket]) -> (Vec<Reading>, bool) {
+    let mut admission = Admission::default();
+    let check = |(charge, &index): (&Charge, &usize)| {
+        let had_room = charge.need == 0 || buckets[index].used <= charge.most_used();
+        admission.count(charge.role, had_room);
+        Reading { had_room, ..Reading::default() }
+    };
+    let mut readings: Vec<Reading> = charges.iter().zip(bucket_of).map(check).collect();
+    for ((charge, &index), reading) in charges.iter().zip(bucket_of).zip(&mut readings) {
+        let bucket = &mut buckets[index];
+        if admission.takes(charge, reading.had_room) {
+            reading.taken = bucket.take(charge);
+        }
+        reading.used = bucket.used;
+        reading.detail = bucket.detail(charge);
+    }
+    (readings, admission.admitted())
+}

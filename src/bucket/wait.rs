@@ -1,0 +1,73 @@
+//! Waits and resets, derived here from either store's readings.
+
+use std::time::Duration;
+
+use super::state::LONGEST_MICROS;
+use super::{Charge, Limit, Reading, Shape};
+
+impl Reading {
+    /// Whole tokens left.
+    pub fn left(&self, limit: &Limit) -> u64 {
+        (limit.capacity() as i64 - self.used).max(0) as u64
+    }
+
+    /// How long until the same charge would have room, if nothing else draws on the bucket. `None` if it never will.
+    pub fn wait(&self, charge: &Charge, now: i64) -> Option<Duration> {
+        let most = charge.most_used();
+        match charge.limit.shape() {
+            _ if self.used <= most => Some(Duration::ZERO),
+            _ if most < 0 => None,
+            Shape::Log { .. } => Some(duration(self.detail[0].into())),
+            shape => Some(self.until_used_falls_to(most, shape, now)),
+        }
+    }
+
+    /// How long until the bucket is full again. For a fixed window it is the window's end, used or not.
+    pub fn until_full(&self, limit: &Limit, now: i64) -> Duration {
+        match limit.shape() {
+            shape @ Shape::Window { .. } => self.until_used_falls_to(0, shape, now),
+            _ if self.used <= 0 => Duration::ZERO,
+            shape => self.until_used_falls_to(0, shape, now),
+        }
+    }
+
+    /// The time at which the usage that this reading counts moves to another window, if it ever does.
+    pub fn window_end(&self, limit: &Limit, now: i64) -> Option<i64> {
+        match limit.shape() {
+            Shape::Window { .. } => Some(self.detail[0]),
+            Shape::Sliding { micros, .. } => Some(now - now % micros + micros),
+            _ => None,
+        }
+    }
+
+    fn until_used_falls_to(&self, most: i64, shape: Shape, now: i64) -> Duration {
+        let [first, second] = self.detail.map(i128::from);
+        let (used, most) = (i128::from(self.used), i128::from(most));
+        duration(match shape {
+            Shape::Refill { tokens, micros } => {
+                let owed = (used - most) * i128::from(micros) - first;
+                (owed.max(0) as u128).div_ceil(tokens as u128) as i128
+            }
+            Shape::Window { .. } => first - i128::from(now),
+            Shape::Sliding { micros, tick } => {
+                let (previous, current) = (first, used - second);
+                let left = i128::from(micros - now % micros);
+                // How long before a window's end the window before it weighs no more than `allowed`.
+                let lead = |allowed: i128, before: i128| {
+                    allowed * i128::from(micros / tick) / before.max(1) * i128::from(tick)
+                };
+                if current <= most {
+                    left - lead(most - current, previous)
+                } else {
+                    left + i128::from(micros) - lead(most, current)
+                }
+            }
+            Shape::Log { .. } => second,
+            Shape::Pool { .. } => 0,
+        })
+    }
+}
+
+fn duration(micros: i128) -> Duration {
+    Duration::from_micros(micros.clamp(0, LONGEST_MICROS.into()) as u64)
+}

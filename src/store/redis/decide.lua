@@ -1,0 +1,229 @@
+-- Decides a batch of requests, in order, at one instant. bucket/state.rs and bucket/step.rs are its Rust twin.
+--
+-- KEYS     the distinct keys of the batch, all in one slot
+-- ARGV[1]  packed little-endian by script.rs: a limit for each key, then the decisions
+--            limit     stamp, shape, the shape's two numbers, ceiling
+--            decision  deadline, number of charges, record key (0 none, negative to delete), checks, takes
+--            check     key, role, highest usage that has room
+--            take      key, mode, tokens (and for a log or a lease: capacity, highest usage, slot)
+-- Reply    one string: the time and the number of damaged keys, then for each decision LATE, or REPEATED and the
+--          record, or its readings (room, taken, used, two details) and DECIDED
+-- Value    stamp, used, time written, extra; then for a log, a time and a slot for each token in use
+--
+-- Times are microseconds. Every number is an integer below 2^53, and (a - a % b) / b is exact division.
+-- Redis runs this whole chunk for every call, so it is flat: closures and tables are what a small batch pays for.
+
+local call, pack, read = redis.call, struct.pack, struct.unpack
+local REFILL, WINDOW, SLIDING, LOG, POOL = 1, 2, 3, 4, 5
+local VETO, QUOTA, SHADOW = 0, 1, 2
+local ALWAYS, UP_TO = 4, 8 -- added to the role in a take's mode
+local DECIDED, REPEATED, LATE = '\2', '\3', '\4'
+local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
+local HEADER, ENTRY, READING = 28, 16, 33
+local RECORD_SECONDS = '60'
+
+local time = call('TIME')
+local now = time[1] * 1e6 + time[2]
+local keys, args, at = KEYS, ARGV[1], 1
+local count, damaged = #keys, 0
+
+-- Load: bring each bucket up to now. `unpack` takes fewer than 8,000 values.
+local buckets = count > 0 and call('MGET', unpack(keys, 1, count < 4000 and count or 4000))
+for from = 4001, count, 4000 do
+  for i, value in ipairs(call('MGET', unpack(keys, from, math.min(from + 3999, count)))) do
+    buckets[from + i - 1] = value
+  end
+end
+
+for k = 1, count do
+  local stamp, shape, a, b, ceiling
+  stamp, shape, a, b, ceiling, at = read('<I4Bddd', args, at)
+  local value, used, written, extra, least, changed, log = buckets[k], 0, now, 0, 0, false, false
+  if value and shape > 0 then
+    local size, was = #value, -1
+    if size == HEADER or (shape == LOG and size > HEADER and (size - HEADER) % ENTRY == 0) then
+      was, used, written, extra = read('<I4ddd', value)
+    end
+    if was % 65536 == stamp % 65536 and used <= MAX_TOKENS and used >= (shape == POOL and -MAX_TOKENS or 0)
+      and written >= 0 and written <= EXACT and extra >= 0 and extra <= EXACT then
+      changed = was ~= stamp or now < written
+    else
+      value, used, written, extra, changed, damaged = false, 0, now, 0, true, damaged + 1
+    end
+  end
+  local elapsed = now > written and now - written or 0
+
+  if shape == REFILL then -- a tokens every b
+    if used > ceiling then used, extra = ceiling, 0 end
+    if used > 0 then
+      local unit, rest = (EXACT - EXACT % b) / b, elapsed % b
+      local part = (extra - extra % unit) / unit
+      part = rest * a + (part < b and part or b - 1)
+      extra = part % b
+      used = used - (elapsed - rest) / b * a - (part - extra) / b
+    end
+    if used <= 0 then used, extra = 0, 0 end
+  elseif shape == WINDOW then -- of length a, or of b calendar months
+    if now >= extra then used = 0 end
+    if b == 0 then
+      extra = now - now % a + a
+    elseif changed or now >= extra then
+      local floor = math.floor
+      local month = floor((now / 86400e6 - 5) / 30.436875) -- since 1970; never too high
+      month = month - month % b
+      repeat
+        month = month + b
+        local year = 1970 + floor((month - 2) / 12) -- starting in March, so that the leap day comes last
+        local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
+        extra = (365 * year + leap_days + floor((153 * ((month - 2) % 12) + 2) / 5) - 719468) * 86400e6
+      until extra > now
+    end
+  elseif shape == SLIDING then -- of length a; the previous one's weight falls in steps of b
+    local turned = now - now % a - (written - written % a)
+    if turned > 0 then used, extra = 0, turned == a and used or 0 end
+    if used > ceiling then used = ceiling end
+    if extra > ceiling then extra = ceiling end
+    local steps, left = (a - a % b) / b, a - now % a + b - 1
+    local weight, rest = (left - left % b) / b, extra % steps
+    if weight > steps then weight = steps end
+    local part = rest * weight + steps - 1
+    least = (extra - rest) / steps * weight + (part - part % steps) / steps
+    used = used + least
+  elseif shape == LOG then -- whose entries last a
+    extra, log, used = extra + elapsed, '', 0
+    if value then
+      local low, high = 0, (#value - HEADER) / ENTRY
+      while low < high do
+        local middle = (low + high - (low + high) % 2) / 2
+        if read('<d', value, HEADER + middle * ENTRY + 1) + a <= extra then low = middle + 1 else high = middle end
+      end
+      log = value:sub(HEADER + low * ENTRY + 1)
+      used, changed = #log / ENTRY, changed or low > 0
+    end
+  elseif shape == POOL then
+    least = -MAX_TOKENS
+  else -- a record
+    log = value
+  end
+  buckets[k] = { used, extra, least, changed, log, shape, a, b, stamp }
+end
+
+-- Decide: at one instant every algorithm is just a count of tokens in use.
+local reply, replies, rooms, size = { pack('<dI4', now, damaged), false, false, false }, 1, { false, false }, #args
+while at <= size do
+  local deadline, charges, record, skip
+  deadline, charges, record, skip, at = read('<dI4i4I4', args, at)
+  local kept = record > 0 and buckets[record][5]
+  if now > deadline then
+    replies, at = replies + 1, at + skip
+    reply[replies] = LATE
+  elseif kept and #kept == 9 + charges * READING and kept:byte() == 1 then
+    replies, at = replies + 1, at + skip
+    reply[replies] = REPEATED .. pack('<I4', charges) .. kept:sub(2)
+  else
+    local admitted, shadow_passed, quota = true, true, nil
+    for i = 1, charges do
+      local k, role, most
+      k, role, most, at = read('<I4Bd', args, at)
+      local room = buckets[k][1] <= most
+      rooms[i] = room
+      if role == QUOTA then
+        quota = quota or room
+      elseif not room then
+        if role == VETO then admitted = false elseif role == SHADOW then shadow_passed = false end
+      end
+    end
+    if quota == false then admitted = false end
+
+    for i = 1, charges do
+      local k, mode, take, capacity, most, slot
+      k, mode, take, at = read('<I4Bd', args, at)
+      local bucket, room = buckets[k], rooms[i]
+      local before, first, second, log = bucket[1], bucket[2], bucket[3], bucket[5]
+      local used, role = before, mode % 4
+      if log or mode >= UP_TO then capacity, most, slot, at = read('<ddc8', args, at) end
+      if not (mode - role == ALWAYS or (room and admitted and (shadow_passed or role ~= SHADOW))) then
+        take = 0
+      elseif mode >= UP_TO then
+        take = math.max(math.min(take, capacity - before), 0)
+      end
+
+      if log then
+        if take > 0 then
+          log = log .. (pack('<d', first) .. slot):rep(take < capacity and take or capacity)
+          if #log > capacity * ENTRY then log = log:sub(#log - capacity * ENTRY + 1) end
+          bucket[4] = true
+        elseif take < 0 and slot ~= '\0\0\0\0\0\0\0\0' then
+          local found = log:find(slot, 9, true)
+          while found do
+            if found % ENTRY == 9 then
+              local last = found + 7
+              while log:sub(last + 9, last + ENTRY) == slot do last = last + ENTRY end
+              log = log:sub(1, found - 9) .. log:sub(last + 1)
+              found = found - 1
+            end
+            found = log:find(slot, found + 1, true)
+          end
+        elseif take < 0 then
+          log = log:sub(1, math.max(before + take, 0) * ENTRY)
+        end
+        bucket[5], used = log, #log / ENTRY
+        local nth, lasts = used - most, bucket[7] - first
+        first = nth >= 1 and nth <= used and read('<d', log, (nth - 1) * ENTRY + 1) + lasts or 0
+        second = used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
+      elseif take ~= 0 then
+        used = before + take
+        if used > MAX_TOKENS then
+          used = MAX_TOKENS
+        elseif used <= second then
+          used = second
+          if bucket[6] == REFILL then bucket[2], first = 0, 0 end
+        end
+      end
+      if used ~= before then bucket[1], bucket[4] = used, true end
+      replies = replies + 1
+      reply[replies] = pack('<Bdddd', room and 1 or 0, used - before, used, first, second)
+    end
+
+    if record > 0 and admitted then
+      buckets[record][4] = true
+      buckets[record][5] = pack('<Bd', 1, now) .. table.concat(reply, '', replies - charges + 1, replies)
+    elseif record < 0 then
+      buckets[-record][4], buckets[-record][5] = true, ''
+    end
+    replies = replies + 1
+    reply[replies] = DECIDED
+  end
+end
+
+-- Store: each write sets its expiry. All are growing writes, so at maxmemory the first one fails and none is made.
+local seconds, expiry
+for k = 1, count do
+  local bucket = buckets[k]
+  if bucket[4] then
+    local used, extra, log, shape, a = bucket[1], bucket[2], bucket[5], bucket[6], bucket[7]
+    local lifetime = a
+    if shape == REFILL then
+      local b = bucket[8]
+      lifetime, extra = used * b / a, extra * ((EXACT - EXACT % b) / b)
+    elseif shape == WINDOW or shape == SLIDING then
+      lifetime, used = shape == WINDOW and extra - now or 2 * a - now % a, used - bucket[3]
+      -- Windows end together, and Redis stalls when millions of keys expire in one second.
+      lifetime = lifetime + now % 1000 * (a < 3e9 and a or 3e9) / 1e4
+    elseif shape == LOG then
+      lifetime = used > 0 and read('<d', log, #log - ENTRY + 1) + a - extra or 0
+    end
+
+    if shape == 0 then
+      call('SETEX', keys[k], RECORD_SECONDS, log)
+    else
+      lifetime = lifetime >= 0 and lifetime < LONGEST and lifetime or LONGEST
+      local whole = (lifetime - lifetime % 1e6) / 1e6 + 2
+      if whole ~= seconds then seconds, expiry = whole, string.format('%d', whole) end
+      local value = pack('<I4ddd', bucket[9], used, now, extra)
+      call('SETEX', keys[k], expiry, log and value .. log or value)
+    end
+  end
+end
+
+return table.concat(reply, '', 1, replies)
