@@ -1,35 +1,47 @@
 //! Buckets in Redis: standalone, Sentinel, Cluster, or behind a sharding proxy.
+//!
+//! Each core has a `router`, which puts a decision in the `queue` of the `node` that owns its keys. The node's
+//! `flight`s take whatever has gathered there to Redis over its `link`, and answer the `waiters`. Beside them,
+//! `supervisor` keeps each node connected and works its breaker, and `discovery` keeps the router's map current.
 
+mod address;
+mod clock;
+mod deployment;
+mod discovery;
+mod failure;
+mod flight;
+mod handshake;
+mod health;
+mod link;
+mod node;
+mod queue;
+mod router;
 pub mod script;
+mod settings;
+mod supervisor;
+mod tls;
+mod waiters;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use self::deployment::Deployment;
+pub use self::health::NodeReport;
+use self::health::Registry;
+pub use self::link::Value;
+use self::router::Router;
+pub use self::settings::RedisSettings;
 use super::Fault;
 use crate::bucket::{Decision, Key, Outcome};
 
-#[derive(Clone, clap::Args)]
-pub struct RedisSettings {}
-
 /// A Redis deployment, and what all cores have seen of it. Cheap to clone, `Send` and `Sync`.
 #[derive(Clone)]
-pub struct Redis {}
-
-/// One node's health and load, summed over the cores.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub struct NodeReport {
-    /// Never holds credentials.
-    pub address: String,
-    pub breaker_open: bool,
-    pub last_error: Option<String>,
-    pub scripts: u64,
-    pub decisions: u64,
-    pub queued: u64,
-    pub damaged_keys: u64,
-    pub evicting_policy: bool,
-    pub evicted_keys: u64,
+pub struct Redis {
+    deployment: Arc<Deployment>,
+    registry: Arc<Registry>,
 }
 
 /// Told of each script run, on the core that sent it: the round trip, and the number of decisions.
@@ -37,28 +49,34 @@ pub type ScriptObserver = Rc<dyn Fn(Duration, usize)>;
 
 impl Redis {
     /// `None` if no Redis is configured. Does no I/O beyond reading credential and certificate files.
-    pub fn from_settings(_settings: &RedisSettings) -> anyhow::Result<Option<Redis>> {
-        todo!()
+    pub fn from_settings(settings: &RedisSettings) -> anyhow::Result<Option<Redis>> {
+        Ok(settings.deployment()?.map(Redis::new))
     }
 
     /// A deployment that a URL describes in full.
-    pub fn from_url(_url: &str) -> anyhow::Result<Redis> {
-        todo!()
+    pub fn from_url(url: &str) -> anyhow::Result<Redis> {
+        Ok(Redis::new(RedisSettings::default().deployment_at(url)?))
+    }
+
+    fn new(deployment: Deployment) -> Redis {
+        Redis { deployment: Arc::new(deployment), registry: Arc::default() }
     }
 
     /// This core's connections, made in the background. Call it inside a local runtime.
-    pub fn connect(&self, _observer: Option<ScriptObserver>) -> RedisStore {
-        todo!()
+    pub fn connect(&self, observer: Option<ScriptObserver>) -> RedisStore {
+        RedisStore { router: Router::start(self.clone(), observer) }
     }
 
     pub fn nodes(&self) -> Vec<NodeReport> {
-        todo!()
+        self.registry.reports()
     }
 }
 
 /// One core's connections. Cheap to clone; stays on its thread.
 #[derive(Clone)]
-pub struct RedisStore {}
+pub struct RedisStore {
+    router: Rc<Router>,
+}
 
 /// When a decision stops being worth making.
 #[derive(Clone, Copy, Debug)]
@@ -79,36 +97,28 @@ pub enum Lapse {
     At(i64),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Value {
-    Nil,
-    Integer(i64),
-    Bytes(Bytes),
-    Array(Vec<Value>),
-}
-
 impl RedisStore {
     /// Resolves once the first attempt to connect has succeeded or failed.
     pub async fn settled(&self) {
-        todo!()
+        self.router.wait_for(|| self.router.is_settled().then_some(())).await;
     }
 
     /// Keys with the same partition may share a decision.
-    pub fn partition(&self, _key: &Key) -> u64 {
-        todo!()
+    pub fn partition(&self, key: &Key) -> u64 {
+        self.router.partition(key)
     }
 
     /// Queues the decision at once, before the future is polled. All its keys have one partition.
     pub fn decide(
         &self,
-        _decision: Rc<Decision>,
-        _deadline: Deadline,
+        decision: Rc<Decision>,
+        deadline: Deadline,
     ) -> impl Future<Output = Result<Outcome, Fault>> + use<> {
-        async { todo!() }
+        self.router.decide(decision, deadline)
     }
 
     /// Runs a command (name first) on the node that owns `key`, off the request path.
-    pub async fn command(&self, _key: &Key, _command: Vec<Bytes>, _timeout: Duration) -> Result<Value, Fault> {
-        todo!()
+    pub async fn command(&self, key: &Key, command: Vec<Bytes>, timeout: Duration) -> Result<Value, Fault> {
+        tokio::time::timeout(timeout, self.router.command(key, &command)).await.unwrap_or(Err(Fault::Timeout))
     }
 }

@@ -1,0 +1,111 @@
+//! What went wrong with a command, and what that says about its node.
+
+use super::address::Address;
+use crate::store::Fault;
+
+/// Error replies that any write to the node would get.
+const NODE_WIDE: [&str; 9] =
+    ["OOM", "READONLY", "LOADING", "BUSY", "CLUSTERDOWN", "NOAUTH", "MASTERDOWN", "MISCONF", "NOREPLICAS"];
+const MAX_TEXT: usize = 240;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    /// No connection could be made, or it ended. Whether a command that was in flight ran is unknown.
+    #[error("{0}")]
+    Lost(String),
+    #[error("Redis has stopped answering")]
+    Silent,
+    #[error("{0}")]
+    Reply(String),
+}
+
+/// The replies that promise that the command did not start, so that it may be sent again.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Detour {
+    Moved { slot: u16, to: Address },
+    Ask(Address),
+    TryAgain,
+    NoScript,
+}
+
+impl Failure {
+    /// Leaves out the keys and arguments that Redis quotes, which may hold request values or a password.
+    pub fn reply(text: &str) -> Failure {
+        let text = text.split(", with args").next().unwrap_or(text);
+        let words = text.split_whitespace().map(|word| if word.contains('{') { "(a key)" } else { word });
+        Self::Reply(words.collect::<Vec<_>>().join(" ").chars().take(MAX_TEXT).collect())
+    }
+
+    pub fn unexpected(command: &str) -> Failure {
+        Self::Reply(format!("unexpected reply to {command}"))
+    }
+
+    pub fn fault(&self) -> Fault {
+        match self {
+            Self::Lost(_) | Self::Silent => Fault::Unreachable,
+            Self::Reply(_) => Fault::ErrorReply,
+        }
+    }
+
+    /// Redis 6 puts the code of an error within a script in the middle of the text.
+    pub fn has_code(&self, code: &str) -> bool {
+        matches!(self, Self::Reply(text) if text.split(' ').any(|word| word.trim_start_matches('-') == code))
+    }
+
+    pub fn is_node_wide(&self) -> bool {
+        !matches!(self, Self::Reply(_)) || NODE_WIDE.iter().any(|code| self.has_code(code))
+    }
+
+    /// Whether a new connection could do better: a read-only server's name may point at a new primary by now.
+    pub fn needs_new_link(&self) -> bool {
+        !matches!(self, Self::Reply(_)) || ["READONLY", "NOAUTH", "CLUSTERDOWN"].iter().any(|code| self.has_code(code))
+    }
+
+    pub fn detour(&self, from: &Address) -> Option<Detour> {
+        let Self::Reply(text) = self else { return None };
+        let address = |text: &str| {
+            let (host, port) = text.rsplit_once(':')?;
+            Some(from.neighbour(host, port.parse().ok()?))
+        };
+        match text.split(' ').collect::<Vec<_>>()[..] {
+            ["MOVED", slot, to] => Some(Detour::Moved { slot: slot.parse().ok()?, to: address(to)? }),
+            ["ASK", _, to] => Some(Detour::Ask(address(to)?)),
+            ["TRYAGAIN", ..] => Some(Detour::TryAgain),
+            ["NOSCRIPT", ..] => Some(Detour::NoScript),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tcp(host: &str, port: u16) -> Address {
+        Address::Tcp { host: host.into(), port }
+    }
+
+    #[test]
+    fn redirects_name_their_target() {
+        let detour = |text| Failure::reply(text).detour(&tcp("own", 1));
+        assert_eq!(detour("MOVED 7 10.0.0.2:6380"), Some(Detour::Moved { slot: 7, to: tcp("10.0.0.2", 6380) }));
+        assert_eq!(detour("MOVED 7 :6380"), Some(Detour::Moved { slot: 7, to: tcp("own", 6380) }));
+        assert_eq!(detour("ASK 7 fd00::2:6380"), Some(Detour::Ask(tcp("fd00::2", 6380))));
+        assert_eq!(detour("ERR Error running script: MOVED 7 a:1"), None);
+    }
+
+    #[test]
+    fn codes_are_found_inside_script_errors() {
+        let old = "ERR Error running script (call to f_1): @user_script:1: -READONLY You can't write";
+        assert!(Failure::reply(old).is_node_wide() && Failure::reply(old).needs_new_link());
+        assert!(!Failure::reply("TRYAGAIN Multiple keys request during rehashing of slot").is_node_wide());
+        assert!(!Failure::reply("BUSYKEY Target key name already exists.").is_node_wide());
+    }
+
+    #[test]
+    fn keys_and_arguments_are_left_out() {
+        let text = |text| Failure::reply(text).to_string();
+        assert_eq!(text("ERR unknown command 'AUTH', with args beginning with: 'pw'"), "ERR unknown command 'AUTH'");
+        assert_eq!(text("NOPERM cannot access 'rl:{acme}:api' key"), "NOPERM cannot access (a key) key");
+    }
+}

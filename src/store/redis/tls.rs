@@ -1,0 +1,166 @@
+//! TLS towards Redis.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{ResolvesClientCert, WebPkiServerVerifier, verify_server_name};
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::sign::CertifiedKey;
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+
+use super::address::Address;
+
+pub struct TlsFiles<'a> {
+    pub authority: Option<&'a str>,
+    pub certificate: Option<&'a str>,
+    pub key: Option<&'a str>,
+    pub accepts_any_name: bool,
+}
+
+impl TlsFiles<'_> {
+    pub fn client_config(&self, seeds: &[Address]) -> Result<Arc<ClientConfig>> {
+        let provider = Arc::new(provider());
+        let name = |seed: &Address| match seed {
+            Address::Tcp { host, .. } => ServerName::try_from(host.clone()).ok(),
+            Address::Unix(_) => None,
+        };
+        let verifier = Verifier {
+            standard: WebPkiServerVerifier::builder_with_provider(Arc::new(self.roots()?), provider.clone()).build()?,
+            seed_names: seeds.iter().filter_map(name).collect(),
+            accepts_any_name: self.accepts_any_name,
+        };
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        Ok(Arc::new(match (self.certificate, self.key) {
+            (None, None) => builder.with_no_client_auth(),
+            (Some(certificate), Some(key)) => {
+                let files = IdentityFiles { certificate: certificate.into(), key: key.into() };
+                builder.with_client_cert_resolver(Arc::new(Identity { last_good: Mutex::new(files.read()?), files }))
+            }
+            _ => bail!("set both REDIS_TLS_CLIENT_CERT and REDIS_TLS_CLIENT_KEY, or neither"),
+        }))
+    }
+
+    fn roots(&self) -> Result<RootCertStore> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if let Some(path) = self.authority {
+            let mut add = || certificates(path.as_ref())?.into_iter().try_for_each(|root| anyhow::Ok(roots.add(root)?));
+            add().with_context(|| format!("cannot use REDIS_TLS_CACERT {path}"))?;
+        }
+        ensure!(!roots.is_empty(), "this system trusts no certificate authority: set REDIS_TLS_CACERT");
+        Ok(roots)
+    }
+}
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
+fn provider() -> CryptoProvider {
+    ring::default_provider()
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let certificates = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
+    ensure!(!certificates.is_empty(), "it holds no PEM certificate");
+    Ok(certificates)
+}
+
+/// The standard checks, but for which names will do: clusters and sentinels name their nodes by IP address, while the
+/// certificates mostly name the host that was configured.
+#[derive(Debug)]
+struct Verifier {
+    standard: Arc<WebPkiServerVerifier>,
+    seed_names: Vec<ServerName<'static>>,
+    accepts_any_name: bool,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        // The name is checked last, so an error about it means that the chain is good.
+        let verdict = self.standard.verify_server_cert(certificate, intermediates, name, ocsp, now);
+        if let Err(Error::InvalidCertificate(
+            CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
+        )) = verdict
+        {
+            let parsed = ParsedCertificate::try_from(certificate)?;
+            if self.accepts_any_name || self.seed_names.iter().any(|name| verify_server_name(&parsed, name).is_ok()) {
+                return Ok(ServerCertVerified::assertion());
+            }
+        }
+        verdict
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.standard.verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.standard.verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.standard.supported_verify_schemes()
+    }
+}
+
+#[derive(Debug)]
+struct IdentityFiles {
+    certificate: PathBuf,
+    key: PathBuf,
+}
+
+impl IdentityFiles {
+    fn read(&self) -> Result<Arc<CertifiedKey>> {
+        let chain = certificates(&self.certificate)
+            .with_context(|| format!("cannot use REDIS_TLS_CLIENT_CERT {}", self.certificate.display()))?;
+        let key = PrivateKeyDer::from_pem_file(&self.key)
+            .with_context(|| format!("cannot read a PEM key from REDIS_TLS_CLIENT_KEY {}", self.key.display()))?;
+        let identity = CertifiedKey::from_der(chain, key, &provider());
+        Ok(Arc::new(identity.context("cannot use REDIS_TLS_CLIENT_KEY with REDIS_TLS_CLIENT_CERT")?))
+    }
+}
+
+/// The client certificate as it is on disk at each handshake, so that a renewed one needs no restart.
+#[derive(Debug)]
+struct Identity {
+    files: IdentityFiles,
+    /// For the moment when only one of the two files has been replaced.
+    last_good: Mutex<Arc<CertifiedKey>>,
+}
+
+impl ResolvesClientCert for Identity {
+    fn resolve(&self, _issuers: &[&[u8]], _schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        if let Ok(identity) = self.files.read() {
+            *self.last_good.lock() = identity;
+        }
+        Some(self.last_good.lock().clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}
