@@ -1,40 +1,150 @@
 //! Metrics and traces, through OpenTelemetry.
+//!
+//! Each core's [`recorder`] writes [`counts`] of its own, and the [`instruments`] add them up when asked. They are
+//! read by a Prometheus scrape and by [`otlp`]; [`compat`] renames a scrape to envoyproxy/ratelimit's stats.
+
+mod compat;
+mod counts;
+mod histograms;
+mod hits;
+mod instruments;
+mod link;
+mod otlp;
+mod recorder;
+mod registry;
+mod settings;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
+use opentelemetry_sdk::metrics::SdkMeterProvider;
+use parking_lot::Mutex;
+use prometheus::TextEncoder;
+
+pub use settings::TelemetrySettings;
+
+use self::compat::{PrometheusNames, Statsd};
+use self::counts::Counts;
+use self::histograms::Histograms;
+use self::instruments::Sources;
+use self::otlp::Otlp;
+use self::recorder::Recorder;
+use self::registry::Registry;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Observer};
 use crate::store::redis::ScriptObserver;
 
-#[derive(Clone, clap::Args)]
-pub struct TelemetrySettings {}
+const SHUTDOWN_TIME: Duration = Duration::from_secs(2);
 
 /// Cheap to clone, `Send` and `Sync`.
 #[derive(Clone)]
-pub struct Telemetry {}
+pub struct Telemetry(Arc<Shared>);
+
+struct Shared {
+    settings: TelemetrySettings,
+    otlp: Otlp,
+    /// `None` under `DISABLE_STATS`.
+    metrics: Option<Metrics>,
+}
+
+struct Metrics {
+    counts: Arc<Counts>,
+    histograms: Histograms,
+    threads: AtomicUsize,
+    registry: Registry,
+    prometheus_names: Option<Mutex<PrometheusNames>>,
+    statsd: Option<Statsd>,
+    providers: Vec<SdkMeterProvider>,
+}
 
 impl Telemetry {
-    /// Call it outside any runtime; exporters run on threads of their own.
-    pub fn start(_settings: &TelemetrySettings, _engine: Arc<Engine>, _fleet: Fleet) -> anyhow::Result<Telemetry> {
-        Ok(Telemetry {})
+    /// Call it outside any runtime, once rustls has its default provider. Exporters run on threads of their own.
+    pub fn start(settings: &TelemetrySettings, engine: Arc<Engine>, fleet: Fleet) -> anyhow::Result<Telemetry> {
+        let otlp = Otlp::start(&settings.tracing)?;
+        let metrics = (!settings.disable_stats).then(|| Metrics::start(settings, engine, fleet, &otlp)).transpose()?;
+        Ok(Telemetry(Arc::new(Shared { settings: settings.clone(), otlp, metrics })))
     }
 
     /// One core's observers of decisions, and of script runs. Call it on that core.
     pub fn observers(&self) -> (Vec<Box<dyn Observer>>, Option<ScriptObserver>) {
-        (Vec::new(), None)
+        let mut observers: Vec<Box<dyn Observer>> = Vec::new();
+        let mut scripts = None;
+        if let Some(metrics) = &self.0.metrics {
+            let thread = metrics.threads.fetch_add(1, Ordering::Relaxed);
+            let (counts, histograms) = (metrics.counts.for_thread(thread), metrics.histograms.for_thread(thread));
+            observers.push(Box::new(Recorder::new(&self.0.settings, counts, histograms)));
+            scripts = Some(metrics.histograms.script_observer(thread));
+        }
+        observers.extend(self.0.otlp.span_observer());
+        (observers, scripts)
     }
 
     /// The Prometheus text for `/metrics`. It can take long with many rules, so call it off the serving threads.
     pub fn scrape(&self) -> String {
-        String::new()
+        let Some(metrics) = &self.0.metrics else { return String::new() };
+        // Locked before gathering, so that concurrent scrapes reach the running totals in order.
+        let mut names = metrics.prometheus_names.as_ref().map(Mutex::lock);
+        let mut families = metrics.registry.gather();
+        if let Some(names) = &mut names {
+            let renamed = names.translate(&families);
+            families.extend(renamed);
+        }
+        TextEncoder::new().encode_to_string(&families).unwrap_or_else(|error| {
+            tracing::error!(%error, "cannot write the metrics");
+            String::new()
+        })
     }
 
     /// Where `USE_PROMETHEUS` asks for one more listener, and the path on it that serves [`Telemetry::scrape`].
     pub fn prometheus_endpoint(&self) -> Option<(SocketAddr, String)> {
-        None
+        let prometheus = &self.0.settings.prometheus;
+        let wanted = prometheus.use_prometheus && self.0.metrics.is_some();
+        wanted.then(|| (prometheus.prometheus_addr, prometheus.prometheus_path.clone()))
     }
 
     /// Sends what is left, within two seconds. Call it outside any runtime.
-    pub fn shutdown(&self) {}
+    pub fn shutdown(&self) {
+        // The exporters block for longer than that, so each gets a thread that is not waited for in the end.
+        let flushes: [fn(&Shared); 3] = [
+            |shared| shared.otlp.flush_spans(),
+            |shared| shared.metrics.iter().flat_map(|metrics| &metrics.providers).for_each(|it| drop(it.shutdown())),
+            |shared| shared.metrics.iter().flat_map(|metrics| &metrics.statsd).for_each(Statsd::flush),
+        ];
+        let (running, all_done) = mpsc::channel::<()>();
+        for flush in flushes {
+            let (shared, running) = (self.0.clone(), running.clone());
+            thread::spawn(move || {
+                flush(&shared);
+                drop((shared, running));
+            });
+        }
+        drop(running);
+        if all_done.recv_timeout(SHUTDOWN_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!("the last metrics or spans could not be sent in time");
+        }
+    }
+}
+
+impl Metrics {
+    fn start(settings: &TelemetrySettings, engine: Arc<Engine>, fleet: Fleet, otlp: &Otlp) -> anyhow::Result<Metrics> {
+        let counts = Arc::new(Counts::new(engine.rules.clone(), settings));
+        let sources = Arc::new(Sources { counts: counts.clone(), engine, fleet });
+        let (registry, for_scrapes) = Registry::new()?;
+        // A provider for each reader: with one for both, a reader would also see what the other last collected.
+        let builders = [Some(for_scrapes), otlp.meter_provider()?].into_iter().flatten();
+        let providers: Vec<_> = builders.map(|builder| instruments::install(builder, &sources)).collect();
+        let prometheus = &settings.prometheus;
+        Ok(Metrics {
+            counts,
+            histograms: Histograms::new(&providers),
+            threads: AtomicUsize::new(0),
+            prometheus_names: prometheus.use_prometheus.then(|| Mutex::new(PrometheusNames::new(prometheus))),
+            statsd: Statsd::start(&settings.statsd, &registry)?,
+            registry,
+            providers,
+        })
+    }
 }

@@ -1,0 +1,91 @@
+//! The stats under the Prometheus names that envoyproxy/ratelimit's default mapper gives them.
+
+use std::collections::BTreeMap;
+
+use prometheus::proto::{Counter, Histogram, LabelPair, Metric, MetricFamily, MetricType};
+
+use super::{ERROR_PREFIX, Ledger, RULE_PREFIX, TOTAL_REQUESTS, response_times};
+use crate::telemetry::registry::histogram_metric;
+use crate::telemetry::settings::PrometheusSettings;
+
+const METHOD: (&str, &str) = ("grpc_method", "ShouldRateLimit");
+
+type Labels = Vec<(&'static str, String)>;
+
+pub struct PrometheusNames {
+    ledger: Ledger,
+    totals: BTreeMap<(String, Labels), u64>,
+    units_a_second: f64,
+}
+
+impl PrometheusNames {
+    pub fn new(settings: &PrometheusSettings) -> PrometheusNames {
+        let units_a_second = if settings.prometheus_response_time_as_milliseconds { 1000.0 } else { 1.0 };
+        PrometheusNames { ledger: Ledger::default(), totals: BTreeMap::new(), units_a_second }
+    }
+
+    pub fn translate(&mut self, ours: &[MetricFamily]) -> Vec<MetricFamily> {
+        let before = std::mem::take(&mut self.totals);
+        for (stat, increase) in self.ledger.advance(ours) {
+            let series = self.totals.entry(series_of(&stat));
+            *series.or_insert_with_key(|series| before.get(series).copied().unwrap_or(0)) += increase;
+        }
+
+        let mut families = BTreeMap::new();
+        for ((name, labels), total) in &self.totals {
+            let mut counter = Counter::default();
+            counter.set_value(*total as f64);
+            let mut metric = Metric::from_label(labels.iter().map(|(name, value)| pair((name, value))).collect());
+            metric.set_counter(counter);
+            families
+                .entry(name.as_str())
+                .or_insert_with(|| family(name, MetricType::COUNTER))
+                .mut_metric()
+                .push(metric);
+        }
+        families.into_values().chain(response_times(ours).map(|times| self.response_time(times))).collect()
+    }
+
+    fn response_time(&self, seconds: &Histogram) -> MetricFamily {
+        let (mut scaled, mut buckets) = (seconds.clone(), seconds.get_bucket().to_vec());
+        for bucket in &mut buckets {
+            bucket.set_upper_bound(bucket.upper_bound() * self.units_a_second);
+        }
+        scaled.set_bucket(buckets);
+        scaled.set_sample_sum(seconds.get_sample_sum() * self.units_a_second);
+        let mut family = family("ratelimit_service_response_time_seconds", MetricType::HISTOGRAM);
+        family.set_metric(vec![histogram_metric(vec![pair(METHOD)], scaled)]);
+        family
+    }
+}
+
+fn series_of(stat: &str) -> (String, Labels) {
+    if let Some((path, kind)) = stat.strip_prefix(RULE_PREFIX).and_then(|rest| rest.rsplit_once('.'))
+        && path.contains('.')
+    {
+        // Every dot splits, and levels below the second are dropped.
+        let labels = ["domain", "key1", "key2"].into_iter().zip(path.split('.').map(str::to_owned));
+        (format!("ratelimit_service_rate_limit_{kind}"), labels.collect())
+    } else if let Some(error) = stat.strip_prefix(ERROR_PREFIX) {
+        ("ratelimit_service_should_rate_limit_error".into(), vec![("err_type", error.into())])
+    } else if stat == TOTAL_REQUESTS {
+        ("ratelimit_service_total_requests".into(), vec![(METHOD.0, METHOD.1.into())])
+    } else {
+        (stat.replace('.', "_"), Vec::new())
+    }
+}
+
+fn family(name: &str, kind: MetricType) -> MetricFamily {
+    let mut family = MetricFamily::default();
+    family.set_name(name.into());
+    family.set_help("As in envoyproxy/ratelimit".into());
+    family.set_field_type(kind);
+    family
+}
+
+fn pair((name, value): (&str, &str)) -> LabelPair {
+    let mut pair = LabelPair::default();
+    pair.set_name(name.into());
+    pair.set_value(value.into());
+    pair
+}

@@ -1,0 +1,145 @@
+//! Sends the stats to statsd over TCP, or to DogStatsD over UDP.
+
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus::proto::Histogram;
+
+use super::mogrifier::Mogrifier;
+use super::{Ledger, RESPONSE_TIME, response_times, sanitize};
+use crate::telemetry::link::Link;
+use crate::telemetry::registry::Registry;
+use crate::telemetry::settings::{StatsdSettings, given};
+
+const IO_TIMEOUT: Duration = Duration::from_secs(2);
+/// What fits an Ethernet frame.
+const DATAGRAM_BYTES: usize = 1432;
+
+pub struct Statsd(Arc<Mutex<Sender>>);
+
+struct Sender {
+    settings: StatsdSettings,
+    mogrifiers: Vec<Mogrifier>,
+    registry: Registry,
+    ledger: Ledger,
+    /// How many calls in each bucket of the response time have been sent.
+    times_sent: Vec<u64>,
+    link: Link,
+}
+
+impl Statsd {
+    /// `None` unless the settings ask for statsd.
+    pub fn start(settings: &StatsdSettings, registry: &Registry) -> anyhow::Result<Option<Statsd>> {
+        if !settings.enabled() {
+            return Ok(None);
+        }
+        let keys = settings.use_dog_statsd_mogrifiers.iter().map(|key| key.trim());
+        let keys = keys.filter(|key| settings.use_dog_statsd && !key.is_empty());
+        let sender = Arc::new(Mutex::new(Sender {
+            settings: settings.clone(),
+            mogrifiers: keys.map(Mogrifier::from_environment).collect::<Result<_, _>>()?,
+            registry: registry.clone(),
+            ledger: Ledger::default(),
+            times_sent: Vec::new(),
+            link: Link::new("stats to statsd"),
+        }));
+        let (weak, interval) = (Arc::downgrade(&sender), settings.stats_flush_interval);
+        thread::Builder::new().name("statsd".into()).spawn(move || {
+            loop {
+                thread::sleep(interval);
+                let Some(sender) = weak.upgrade() else { return };
+                Statsd(sender).flush();
+            }
+        })?;
+        Ok(Some(Statsd(sender)))
+    }
+
+    pub fn flush(&self) {
+        let mut sender = self.0.lock();
+        let attempt = sender.send();
+        sender.link.report(&attempt);
+    }
+}
+
+impl Sender {
+    fn send(&mut self) -> io::Result<()> {
+        let host = given(&self.settings.statsd_host).unwrap_or("localhost").trim_matches(['[', ']']);
+        let mut addresses: Vec<_> = (host, self.settings.statsd_port).to_socket_addrs()?.collect();
+        // UDP cannot tell that nothing listens, and agents on `localhost` often listen on IPv4 alone.
+        addresses.sort_by_key(SocketAddr::is_ipv6);
+        let no_address = || io::Error::other("STATSD_HOST has no address");
+        if self.settings.use_dog_statsd {
+            return send_datagrams(*addresses.first().ok_or_else(no_address)?, &self.take_lines());
+        }
+        // Connecting for each flush, and before the counts are taken, keeps them through a restart of the server.
+        let mut stream = Err(no_address());
+        for address in &addresses {
+            stream = stream.or_else(|_| TcpStream::connect_timeout(address, IO_TIMEOUT));
+        }
+        let mut stream = stream?;
+        stream.set_write_timeout(Some(IO_TIMEOUT))?;
+        stream.write_all(self.take_lines().concat().as_bytes())
+    }
+
+    fn take_lines(&mut self) -> Vec<String> {
+        let families = self.registry.gather();
+        let increases = self.ledger.advance(&families).into_iter().filter(|(_, increase)| *increase > 0);
+        let mut lines: Vec<_> = increases.map(|(stat, increase)| self.line(&stat, &format!("{increase}|c"))).collect();
+
+        // One timing stands for all the calls in a bucket, as a sample at the rate of one in that many.
+        let times = response_times(&families).map(calls_by_millis).unwrap_or_default();
+        self.times_sent.resize(times.len(), 0);
+        for (bucket, (millis, calls)) in times.into_iter().enumerate() {
+            let new = calls - std::mem::replace(&mut self.times_sent[bucket], calls);
+            if new > 0 {
+                lines.push(self.line(RESPONSE_TIME, &format!("{millis:.3}|ms|@{}", 1.0 / new as f64)));
+            }
+        }
+        lines
+    }
+
+    fn line(&self, stat: &str, value: &str) -> String {
+        let extra = self.settings.extra_tags.iter();
+        if !self.settings.use_dog_statsd {
+            let tags = extra.map(|(key, value)| format!(".__{key}={}", value.replace('.', "_")));
+            return format!("{stat}{}:{value}\n", sanitize(&tags.collect::<String>()));
+        }
+        let renamed = self.mogrifiers.iter().find_map(|mogrifier| mogrifier.apply(stat));
+        let (name, own) = renamed.unwrap_or_else(|| (stat.into(), Default::default()));
+        let tags = extra.chain(&own).map(|(key, value)| format!("{key}:{}", value.replace([',', '|'], "_")));
+        let tags = tags.collect::<Vec<_>>().join(",");
+        format!("{name}:{value}{}{tags}\n", if tags.is_empty() { "" } else { "|#" })
+    }
+}
+
+/// The middle of each bucket, and the calls in it. Calls past the last bound count as that bound.
+fn calls_by_millis(seconds: &Histogram) -> Vec<(f64, u64)> {
+    let (mut bound, mut count, mut buckets) = (0.0, 0, Vec::new());
+    for bucket in seconds.get_bucket() {
+        buckets.push(((bound + bucket.upper_bound()) * 500.0, bucket.cumulative_count() - count));
+        (bound, count) = (bucket.upper_bound(), bucket.cumulative_count());
+    }
+    buckets.push((bound * 1000.0, seconds.get_sample_count() - count));
+    buckets
+}
+
+fn send_datagrams(address: SocketAddr, lines: &[String]) -> io::Result<()> {
+    let socket = match address {
+        SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?,
+        SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?,
+    };
+    let mut datagram = String::new();
+    let mut lines = lines.iter().peekable();
+    while let Some(line) = lines.next() {
+        datagram.push_str(line);
+        if lines.peek().is_none_or(|next| datagram.len() + next.len() > DATAGRAM_BYTES) {
+            socket.send_to(datagram.as_bytes(), address)?;
+            datagram.clear();
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! An exporter whose failures reach the log; the SDK itself drops them.
+
+use std::time::Duration;
+
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::metrics::Temporality;
+use opentelemetry_sdk::metrics::data::ResourceMetrics;
+use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
+use opentelemetry_sdk::trace::{SpanData, SpanExporter};
+
+use crate::telemetry::link::Link;
+
+#[derive(Debug)]
+pub struct Logged<E> {
+    exporter: E,
+    link: Link,
+}
+
+impl<E> Logged<E> {
+    pub fn new(exporter: E, what: &'static str) -> Logged<E> {
+        Logged { exporter, link: Link::new(what) }
+    }
+
+    fn reported(&self, attempt: OTelSdkResult) -> OTelSdkResult {
+        self.link.report(&attempt);
+        attempt
+    }
+}
+
+impl<E: PushMetricExporter> PushMetricExporter for Logged<E> {
+    async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
+        self.reported(self.exporter.export(metrics).await)
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        self.exporter.force_flush()
+    }
+
+    fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
+        self.exporter.shutdown_with_timeout(timeout)
+    }
+
+    fn temporality(&self) -> Temporality {
+        self.exporter.temporality()
+    }
+}
+
+impl<E: SpanExporter> SpanExporter for Logged<E> {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        self.reported(self.exporter.export(batch).await)
+    }
+
+    fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
+        self.exporter.shutdown_with_timeout(timeout)
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.exporter.set_resource(resource);
+    }
+}

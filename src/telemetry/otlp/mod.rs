@@ -1,0 +1,172 @@
+//! Metrics and spans for an OpenTelemetry collector, as the `OTEL_*` and `TRACING_*` variables ask.
+
+mod logged;
+mod parent;
+mod spans;
+
+use std::sync::OnceLock;
+
+use anyhow::{Context, bail};
+use opentelemetry::trace::TracerProvider;
+use opentelemetry::{Key, KeyValue};
+use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
+use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::metrics::{MeterProviderBuilder, SdkMeterProvider};
+use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
+use tokio::runtime::Runtime;
+
+use self::logged::Logged;
+use self::spans::Spans;
+use super::instruments::SCOPE;
+use super::settings::{TracingSettings, given, variable};
+use crate::limiter::Observer;
+
+pub struct Otlp {
+    resource: Resource,
+    tracer: Option<SdkTracerProvider>,
+    /// Whether a call is traced only if its caller traces it.
+    follows_caller: bool,
+}
+
+/// Builds the exporter of one signal. Those of metrics and spans have the same methods, but no trait for them.
+macro_rules! exporter {
+    ($exporter:ty, $signal:expr, $protocol:expr) => {{
+        let builder = <$exporter>::builder();
+        let built = if $signal.uses_grpc($protocol)? {
+            let _runtime = grpc_runtime()?.enter();
+            match $signal.uses_tls() {
+                true => builder.with_tonic().with_tls_config(ClientTlsConfig::new().with_native_roots()).build(),
+                false => builder.with_tonic().build(),
+            }
+        } else {
+            builder.with_http().with_protocol(Protocol::HttpBinary).build()
+        };
+        Logged::new(built.with_context(|| format!("cannot export {}", $signal.what))?, $signal.what)
+    }};
+}
+
+impl Otlp {
+    pub fn start(settings: &TracingSettings) -> anyhow::Result<Otlp> {
+        let resource = resource(settings);
+        let rate = settings.tracing_sampling_rate;
+        // An endpoint that was set for metrics must not start a trace for each of a million calls a second.
+        let follows_caller =
+            settings.tracing_enabled.is_none() && rate.is_none() && variable("OTEL_TRACES_SAMPLER").is_none();
+        let mut tracer = None;
+        if TRACES.enabled(settings.tracing_enabled) {
+            let exporter = exporter!(SpanExporter, TRACES, given(&settings.tracing_exporter_protocol));
+            let mut builder =
+                SdkTracerProvider::builder().with_resource(resource.clone()).with_batch_exporter(exporter);
+            if let Some(rate) = rate {
+                builder = builder.with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(rate))));
+            }
+            tracer = Some(builder.build());
+        }
+        Ok(Otlp { resource, tracer, follows_caller })
+    }
+
+    /// A provider that sends its metrics to the collector, if one is configured.
+    pub fn meter_provider(&self) -> anyhow::Result<Option<MeterProviderBuilder>> {
+        if !METRICS.enabled(None) {
+            return Ok(None);
+        }
+        let exporter = exporter!(MetricExporter, METRICS, None);
+        Ok(Some(SdkMeterProvider::builder().with_resource(self.resource.clone()).with_periodic_exporter(exporter)))
+    }
+
+    pub fn span_observer(&self) -> Option<Box<dyn Observer>> {
+        Some(Box::new(Spans::new(self.tracer.as_ref()?.tracer(SCOPE), self.follows_caller)))
+    }
+
+    pub fn flush_spans(&self) {
+        // The exporter has logged its own failure.
+        let _ = self.tracer.as_ref().map(SdkTracerProvider::shutdown);
+    }
+}
+
+struct Signal {
+    /// As in the names of the variables.
+    name: &'static str,
+    what: &'static str,
+}
+
+const METRICS: Signal = Signal { name: "METRICS", what: "metrics over OTLP" };
+const TRACES: Signal = Signal { name: "TRACES", what: "spans over OTLP" };
+
+impl Signal {
+    fn variable(&self, suffix: &str) -> Option<String> {
+        variable(&format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name))
+            .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{suffix}")))
+    }
+
+    fn enabled(&self, asked: Option<bool>) -> bool {
+        if is_true(variable("OTEL_SDK_DISABLED")) {
+            return false;
+        }
+        let name = format!("OTEL_{}_EXPORTER", self.name);
+        let Some(exporters) = variable(&name).map(|list| list.to_ascii_lowercase()) else {
+            return asked.unwrap_or_else(|| self.variable("ENDPOINT").is_some());
+        };
+        let exporters: Vec<_> = exporters.split(',').map(str::trim).collect();
+        for other in exporters.iter().filter(|exporter| !["otlp", "none", "prometheus"].contains(exporter)) {
+            tracing::warn!("{name} names {other}, which is not supported; otlp is");
+        }
+        asked.unwrap_or(exporters.contains(&"otlp"))
+    }
+
+    fn uses_grpc(&self, chosen: Option<&str>) -> anyhow::Result<bool> {
+        let source = if chosen.is_some() { "TRACING_EXPORTER_PROTOCOL" } else { "OTEL_EXPORTER_OTLP_PROTOCOL" };
+        let protocol = chosen.map(str::to_owned).or_else(|| self.variable("PROTOCOL"));
+        match protocol.map(|protocol| protocol.to_ascii_lowercase()).as_deref() {
+            Some("grpc") => Ok(true),
+            None | Some("http" | "http/protobuf") => Ok(false),
+            Some(other) => bail!("{source}: cannot send {} as {other}; use grpc or http/protobuf", self.what),
+        }
+    }
+
+    /// For gRPC, where the exporter would otherwise trust no certificate at all.
+    fn uses_tls(&self) -> bool {
+        self.variable("ENDPOINT").is_some_and(|endpoint| match endpoint.split_once("://") {
+            Some((scheme, _)) => scheme.eq_ignore_ascii_case("https"),
+            None => !is_true(self.variable("INSECURE")),
+        })
+    }
+}
+
+fn is_true(value: Option<String>) -> bool {
+    value.is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+/// The gRPC exporters need a runtime that lasts as long as they do, and must not take time from a serving one.
+fn grpc_runtime() -> std::io::Result<&'static Runtime> {
+    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+    if let Some(runtime) = RUNTIME.get() {
+        return Ok(runtime);
+    }
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("otlp").enable_all().build()?;
+    Ok(RUNTIME.get_or_init(|| runtime))
+}
+
+/// The `TRACING_*` variables come first, then the `OTEL_*` ones, then our defaults.
+fn resource(settings: &TracingSettings) -> Resource {
+    let from_environment = Resource::builder().build();
+    let name = if settings.tracing_enabled == Some(true) { "RateLimit" } else { "tidegate" };
+    let attributes = [
+        ("service.name", given(&settings.tracing_service_name), Some(name.into())),
+        ("service.namespace", given(&settings.tracing_service_namespace), None),
+        (
+            "service.instance.id",
+            given(&settings.tracing_service_instance_id),
+            Some(format!("{:032x}", rand::random::<u128>())),
+        ),
+        ("service.version", None, Some(env!("CARGO_PKG_VERSION").into())),
+    ];
+    let attributes = attributes.into_iter().filter_map(|(key, chosen, default)| {
+        let standard = from_environment.get(&Key::new(key)).map(|value| value.to_string());
+        let standard = standard.filter(|value| !value.starts_with("unknown_service"));
+        Some(KeyValue::new(key, chosen.map(str::to_owned).or(standard).or(default)?))
+    });
+    Resource::builder().with_attributes(attributes).build()
+}
