@@ -5,6 +5,110 @@ pub mod operate;
 pub mod rules;
 pub mod table;
 
-pub fn run() -> std::process::ExitCode {
-    todo!()
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches};
+
+use crate::settings::{Settings, environment};
+
+/// What a shell reports for a program that SIGPIPE ended.
+const CLOSED_PIPE: u8 = 141;
+
+/// A rate limit service for Envoy and Istio
+#[derive(clap::Parser)]
+#[command(name = "tidegate", bin_name = "tidegate", version, max_term_width = 120)]
+#[command(override_usage = "tidegate [SETTINGS]\n       tidegate <COMMAND>")]
+#[command(after_help = "With no command, tidegate serves. `tidegate serve --help` lists the settings.
+
+Examples:
+  tidegate --rules rules.yaml                Serve, with buckets in memory
+  REDIS_URL=redis:6379 tidegate              Serve ./config, with buckets shared through Redis
+  tidegate check config                      Find every mistake in the rules
+  tidegate explain tenant=acme route=/login  Show which rules a request meets")]
+enum Command {
+    /// Run the service (the default)
+    ///
+    /// Each setting is a flag and an environment variable. The flag wins.
+    Serve(Box<Settings>),
+    #[command(flatten)]
+    Rules(Box<rules::RuleCommand>),
+    #[command(flatten)]
+    Operate(Box<operate::OperateCommand>),
+    /// Send load to a rate limit service, and report throughput and latency
+    Bench(Box<bench::BenchCommand>),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn run() -> ExitCode {
+    end_quietly_when_stdout_closes();
+    // It fails only if a provider is installed already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+
+    let matches = environment::skip_unset(Command::command()).get_matches_from(with_command(std::env::args_os()));
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    command.run().unwrap_or_else(|error| {
+        if is_closed_pipe(&error) {
+            return ExitCode::from(CLOSED_PIPE);
+        }
+        let _ = writeln!(io::stderr(), "error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Command::Serve(settings) => crate::server::run(*settings).map(|()| ExitCode::SUCCESS),
+            Command::Rules(command) => command.run(),
+            Command::Operate(command) => command.run(),
+            Command::Bench(command) => command.run(),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Command::command(), "tidegate", &mut script);
+                io::stdout().write_all(&script)?;
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+/// Inserts `serve` where no command is named. Were the settings top-level arguments instead, a variable that only
+/// the service reads could fail every other command.
+fn with_command(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut arguments: Vec<_> = arguments.collect();
+    let is_setting = |first: &str| first.starts_with('-') && !["-h", "--help", "-V", "--version"].contains(&first);
+    if arguments.get(1).is_none_or(|first| is_setting(&first.to_string_lossy())) {
+        arguments.insert(arguments.len().min(1), "serve".into());
+    }
+    arguments
+}
+
+/// A socket's broken pipe comes with context, and is reported.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let outermost = error.chain().next().and_then(|error| error.downcast_ref::<io::Error>());
+    outermost.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// `println!` panics once the reader has gone, as in `tidegate top | head -1`.
+fn end_quietly_when_stdout_closes() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if panic.payload_as_str().is_some_and(|text| text.starts_with("failed printing to stdout: Broken pipe")) {
+            std::process::exit(CLOSED_PIPE.into());
+        }
+        report(panic);
+    }));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_arguments_collide() {
+        Command::command().debug_assert();
+    }
 }

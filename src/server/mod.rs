@@ -1,1 +1,85 @@
-//! Threads, listeners, TLS and shutdown.
+//! The running service: its threads, listeners and connections, from start to shutdown.
+
+mod connection;
+mod control;
+mod listener;
+mod log;
+mod settings;
+mod tls;
+mod worker;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::LocalRuntime;
+use tokio_util::sync::CancellationToken;
+
+pub use log::LogSettings;
+pub use settings::ServerSettings;
+pub use tls::TlsSettings;
+
+use crate::api::grpc::{Health, StandardServices};
+use crate::api::http::Metrics;
+use crate::fleet::Fleet;
+use crate::limiter::Engine;
+use crate::settings::{Settings, environment, go};
+use crate::store::redis::Redis;
+use crate::telemetry::Telemetry;
+
+/// How long starting or stopping waits for Redis.
+const STORE_WAIT: Duration = Duration::from_secs(1);
+
+/// What the threads share.
+struct Replica {
+    settings: Settings,
+    engine: Arc<Engine>,
+    fleet: Fleet,
+    telemetry: Telemetry,
+    metrics: Metrics,
+    health: Health,
+    standard: StandardServices,
+    /// Cancelled when connections should finish their calls and close.
+    closing: CancellationToken,
+}
+
+/// Serves until a signal ends it.
+pub fn run(settings: Settings) -> anyhow::Result<()> {
+    log::start(&settings.log);
+    go::review(environment::variables())?;
+    allow_many_connections();
+
+    let redis = Redis::from_settings(&settings.redis)?;
+    let engine = Engine::start(settings.limiter.clone(), &settings.rules, redis)?;
+    if engine.redis.is_none() {
+        tracing::warn!("REDIS_URL is not set: using the embedded store, whose buckets no other replica shares");
+    }
+    let fleet = Fleet::new(engine.clone());
+    let telemetry = Telemetry::start(&settings.telemetry, engine.clone(), fleet.clone())?;
+    let health = Health::default();
+    let replica = Arc::new(Replica {
+        settings,
+        engine,
+        fleet,
+        telemetry: telemetry.clone(),
+        metrics: Metrics::new(telemetry.clone()),
+        standard: StandardServices::new(&health)?,
+        health,
+        closing: CancellationToken::new(),
+    });
+
+    let runtime = LocalRuntime::new()?;
+    let outcome = runtime.block_on(control::run(replica.clone()));
+    // A name lookup that hangs on a blocking thread must not hold up the exit.
+    runtime.shutdown_background();
+    telemetry.shutdown();
+    outcome
+}
+
+/// The usual soft limit of 1,024 open files is far below `MAX_CONNECTIONS`.
+fn allow_many_connections() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
+}

@@ -1,10 +1,14 @@
 //! Flags and variables. Each part of the service declares its own; this gathers them.
 
+pub mod environment;
+pub mod go;
 pub mod parse;
 
 use crate::api::admin::AdminSettings;
+use crate::api::wire::ResponseSettings;
 use crate::limiter::LimiterSettings;
 use crate::rules::RuleSettings;
+use crate::server::{LogSettings, ServerSettings, TlsSettings};
 use crate::store::redis::RedisSettings;
 use crate::telemetry::TelemetrySettings;
 
@@ -15,9 +19,17 @@ pub struct Settings {
     #[command(flatten)]
     pub limiter: LimiterSettings,
     #[command(flatten)]
+    pub response: ResponseSettings,
+    #[command(flatten)]
     pub redis: RedisSettings,
     #[command(flatten)]
+    pub server: ServerSettings,
+    #[command(flatten)]
+    pub tls: TlsSettings,
+    #[command(flatten)]
     pub admin: AdminSettings,
+    #[command(flatten)]
+    pub log: LogSettings,
     #[command(flatten)]
     pub telemetry: TelemetrySettings,
 }

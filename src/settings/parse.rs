@@ -10,6 +10,34 @@ pub fn boolean(text: &str) -> Result<bool, String> {
     }
 }
 
+/// The longest duration in Go, about 292 years. Adding it to an instant cannot overflow.
+const LONGEST: Duration = Duration::from_nanos(i64::MAX as u64);
+
 pub fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 100ms, 30s or 24h"))
+    let duration =
+        humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 100ms, 1.5s or 24h"))?;
+    Ok(duration.min(LONGEST))
+}
+
+/// A duration that must be above zero.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|timeout| !timeout.is_zero()).ok_or_else(|| "it must be above zero".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_take_the_forms_of_go() {
+        let forms = [("0", 0), ("0s", 0), ("150us", 150), ("150µs", 150), ("1.5s", 1_500_000), ("0.5ms", 500)];
+        for (text, micros) in forms.into_iter().chain([("1h30m", 5_400_000_000), ("24h0m0s", 86_400_000_000)]) {
+            assert_eq!(duration(text), Ok(Duration::from_micros(micros)), "{text}");
+        }
+        for text in ["", "100", "-1s", "soon"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+        assert_eq!(duration("99999999999years"), Ok(LONGEST));
+        assert!(timeout("0").is_err());
+    }
 }

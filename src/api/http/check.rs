@@ -1,0 +1,68 @@
+//! `POST /v1/check`: one tenant and route, for callers that are not Envoy.
+
+use http::header::RETRY_AFTER;
+
+use super::{Carrier, Failure, Response, json, parse, status_of};
+use crate::limiter::{Descriptor, Limiter, Request, Verdict, ceil_millis, ceil_seconds};
+use crate::rules::Entry;
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+struct Check {
+    tenant_id: String,
+    route_id: Option<String>,
+    domain: Option<String>,
+    cost: Option<u64>,
+    rule_version: Option<u64>,
+    request_id: Option<String>,
+}
+
+#[derive(serde::Serialize)]
+struct Checked<'a> {
+    allowed: bool,
+    /// `None` if no limit applies.
+    remaining: Option<u64>,
+    /// `None` if waiting cannot help.
+    retry_after_ms: Option<u64>,
+    rule_id: Option<&'a str>,
+    applied_rule_version: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'static str>,
+}
+
+pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &Carrier<'_>) -> Result<Response, Failure> {
+    let check: Check = parse(body, r#"{"tenant_id": "acme", "route_id": "/login", "cost": 1}"#)?;
+    let rules = limiter.rules();
+    let domain = rules.choose_domain(check.domain.as_deref()).map_err(Failure::bad_request)?;
+    let mut entries = vec![Entry { key: domain.tenant_key.as_bytes(), value: check.tenant_id.as_bytes() }];
+    entries.extend(check.route_id.as_ref().map(|id| Entry { key: domain.route_key.as_bytes(), value: id.as_bytes() }));
+    let request = Request {
+        domain: domain.name.as_bytes(),
+        descriptors: vec![Descriptor { entries, hits: check.cost, ..Default::default() }],
+        // Were an empty id an id, a client that always sends one would be charged once for all its checks.
+        request_id: check.request_id.as_deref().filter(|id| !id.is_empty()).map(str::as_bytes),
+        rule_version: check.rule_version,
+        carrier: Some(carrier),
+        ..Default::default()
+    };
+    let answer = limiter.decide(&rules, &request).await?;
+
+    let allowed = answer.verdict == Verdict::Allowed;
+    let refusal = answer.refusal.filter(|_| !allowed);
+    let wait = refusal.and_then(|refusal| refusal.retry_after);
+    let deciding = answer.statuses.first().and_then(|status| Some((status.limit?.0, status.remaining)));
+    let rule = refusal.map(|refusal| refusal.rule).or(deciding.map(|(rule, _)| rule));
+    let checked = Checked {
+        allowed,
+        remaining: if allowed { deciding.map(|(_, remaining)| remaining) } else { Some(0) },
+        retry_after_ms: if allowed { Some(0) } else { wait.map(ceil_millis) },
+        rule_id: rule.map(|rule| rule.id.as_str()),
+        applied_rule_version: answer.rule_version(),
+        reason: refusal.map(|refusal| refusal.reason.name()),
+    };
+    let mut response = json(status_of(&answer)?, &checked);
+    if let Some(wait) = wait {
+        response.headers_mut().insert(RETRY_AFTER, ceil_seconds(wait).into());
+    }
+    Ok(response)
+}

@@ -1,0 +1,156 @@
+//! A `RateLimitRequest` from JSON: either spelling of a field, `null` for its default, and integers quoted or not.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
+use serde::Deserialize;
+use serde::de::{self, Deserializer, SeqAccess, Unexpected, Visitor};
+
+use crate::api::wire;
+use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
+use crate::rules::Entry;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a RateLimitRequest")]
+pub struct JsonRequest {
+    domain: Option<String>,
+    descriptors: Option<Capped<JsonDescriptor, MAX_DESCRIPTORS>>,
+    #[serde(alias = "hitsAddend")]
+    hits_addend: Option<Integer<u32>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a descriptor")]
+struct JsonDescriptor {
+    entries: Option<Capped<JsonEntry, MAX_ENTRIES>>,
+    limit: Option<JsonOverride>,
+    #[serde(alias = "hitsAddend")]
+    hits_addend: Option<Integer<u64>>,
+    #[serde(alias = "isNegativeHits")]
+    is_negative_hits: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an entry")]
+struct JsonEntry {
+    key: Option<String>,
+    value: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a limit")]
+struct JsonOverride {
+    #[serde(alias = "requestsPerUnit")]
+    requests_per_unit: Option<Integer<u32>>,
+    unit: Option<JsonUnit>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a unit is a name such as MINUTE, or its number")]
+enum JsonUnit {
+    Number(u64),
+    Name(String),
+}
+
+impl JsonRequest {
+    pub fn to_request(&self) -> Result<Request<'_>, InvalidRequest> {
+        Ok(Request {
+            domain: bytes(&self.domain),
+            descriptors: items(&self.descriptors).map(JsonDescriptor::to_descriptor).collect::<Result<_, _>>()?,
+            hits: self.hits_addend.map_or(0, |hits| hits.0),
+            ..Default::default()
+        })
+    }
+}
+
+impl JsonDescriptor {
+    fn to_descriptor(&self) -> Result<Descriptor<'_>, InvalidRequest> {
+        let entries = items(&self.entries).map(|entry| Entry { key: bytes(&entry.key), value: bytes(&entry.value) });
+        Ok(Descriptor {
+            entries: entries.collect(),
+            hits: self.hits_addend.map(|hits| hits.0),
+            refund: self.is_negative_hits.unwrap_or(false),
+            limit: self.limit.as_ref().map(JsonOverride::to_override).transpose()?,
+        })
+    }
+}
+
+impl JsonOverride {
+    fn to_override(&self) -> Result<Override, InvalidRequest> {
+        let unit = match self.unit.as_ref().ok_or(InvalidRequest::OverrideUnit)? {
+            JsonUnit::Number(number) => *number,
+            JsonUnit::Name(name) => Unit::from_str_name(name).ok_or(InvalidRequest::OverrideUnit)? as u64,
+        };
+        Ok(Override { count: self.requests_per_unit.map_or(0, |count| count.0), unit: wire::override_unit(unit)? })
+    }
+}
+
+fn bytes(text: &Option<String>) -> &[u8] {
+    text.as_deref().unwrap_or_default().as_bytes()
+}
+
+fn items<T, const MOST: usize>(list: &Option<Capped<T, MOST>>) -> impl Iterator<Item = &T> {
+    list.iter().flat_map(|list| &list.0)
+}
+
+/// A list that keeps one item past its bound: enough for the limiter to refuse it, without the memory of the rest.
+struct Capped<T, const MOST: usize>(Vec<T>);
+
+impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for Capped<T, MOST> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Capped(Vec::new()))
+    }
+}
+
+impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for Capped<T, MOST> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some(item) = list.next_element()? {
+            if self.0.len() <= MOST {
+                self.0.push(item);
+            }
+        }
+        Ok(self)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Integer<T>(T);
+
+impl<'de, T: TryFrom<u64>> Deserialize<'de> for Integer<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(IntegerVisitor(PhantomData))
+    }
+}
+
+struct IntegerVisitor<T>(PhantomData<T>);
+
+impl<T: TryFrom<u64>> Visitor<'_> for IntegerVisitor<T> {
+    type Value = Integer<T>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "a whole number that fits {}", std::any::type_name::<T>())
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Integer<T>, E> {
+        T::try_from(number).map(Integer).map_err(|_| E::invalid_value(Unexpected::Unsigned(number), &self))
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Integer<T>, E> {
+        match number as u64 {
+            whole if whole as f64 == number => self.visit_u64(whole),
+            _ => Err(E::invalid_value(Unexpected::Float(number), &self)),
+        }
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Integer<T>, E> {
+        let number = text.parse().map_err(|_| E::invalid_value(Unexpected::Str(text), &self))?;
+        self.visit_u64(number)
+    }
+}

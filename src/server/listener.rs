@@ -1,0 +1,165 @@
+//! Listening sockets, and the bound on each one's connections.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::either::Either;
+
+use super::log::ALWAYS;
+
+const BACKLOG: i32 = 4096;
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+/// A peer that has vanished, or that reads nothing, is dropped after about this long.
+const DEAD_PEER: Duration = Duration::from_secs(60);
+
+pub type Stream = Either<TcpStream, UnixStream>;
+
+pub struct Listener {
+    name: &'static str,
+    address: String,
+    socket: Either<TcpListener, (UnixListener, PathBuf)>,
+    max_connections: usize,
+    places: Arc<Semaphore>,
+    warned_at: Option<Instant>,
+}
+
+/// A connection that belongs to no runtime yet.
+pub struct Accepted {
+    socket: Either<std::net::TcpStream, std::os::unix::net::UnixStream>,
+    place: OwnedSemaphorePermit,
+}
+
+impl Accepted {
+    /// Joins the current runtime. The connection counts against its listener's bound while the permit is held.
+    pub fn register(self) -> io::Result<(Stream, OwnedSemaphorePermit)> {
+        let stream = match self.socket {
+            Either::Left(socket) => Either::Left(TcpStream::from_std(socket)?),
+            Either::Right(socket) => Either::Right(UnixStream::from_std(socket)?),
+        };
+        Ok((stream, self.place))
+    }
+}
+
+/// An empty host means every interface.
+pub fn resolve(variable: &str, host: &str, port: u16) -> anyhow::Result<SocketAddr> {
+    let name = if host.is_empty() { "::" } else { host.trim_start_matches('[').trim_end_matches(']') };
+    let found = (name, port).to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.with_context(|| format!("{variable} is {host:?}, which is neither an IP address nor a known host name"))
+}
+
+impl Listener {
+    pub fn tcp(name: &'static str, address: SocketAddr, max_connections: usize) -> anyhow::Result<Listener> {
+        let socket = bind_tcp(address).with_context(|| format!("the {name} listener cannot use {address}"))?;
+        Ok(Listener::new(name, socket.local_addr()?.to_string(), Either::Left(socket), max_connections))
+    }
+
+    pub fn unix(name: &'static str, path: &Path, max_connections: usize) -> anyhow::Result<Listener> {
+        let address = path.display().to_string();
+        let socket = bind_unix(path).with_context(|| format!("the {name} listener cannot use {address}"))?;
+        Ok(Listener::new(name, address, Either::Right((socket, path.into())), max_connections))
+    }
+
+    fn new(
+        name: &'static str,
+        address: String,
+        socket: Either<TcpListener, (UnixListener, PathBuf)>,
+        max_connections: usize,
+    ) -> Listener {
+        let places = Arc::new(Semaphore::new(max_connections.min(Semaphore::MAX_PERMITS)));
+        Listener { name, address, socket, max_connections, places, warned_at: None }
+    }
+
+    /// Hands each connection to `serve`, until this future is dropped.
+    pub async fn run(mut self, mut serve: impl FnMut(Accepted)) {
+        tracing::info!(target: ALWAYS, listener = self.name, address = %self.address, "listening");
+        loop {
+            match self.accept().await {
+                Ok(socket) => match self.places.clone().try_acquire_owned() {
+                    Ok(place) => serve(Accepted { socket, place }),
+                    Err(_) => {
+                        self.warn(format!("closing new connections: at most {} may be open", self.max_connections))
+                    }
+                },
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                // Mostly a lack of file descriptors, which trying again at once would only spin on.
+                Err(error) => {
+                    self.warn(format!("cannot accept a connection: {error}"));
+                    tokio::time::sleep(ACCEPT_BACKOFF).await;
+                }
+            }
+        }
+    }
+
+    async fn accept(&self) -> io::Result<Either<std::net::TcpStream, std::os::unix::net::UnixStream>> {
+        match &self.socket {
+            Either::Left(listener) => {
+                let (stream, _) = listener.accept().await?;
+                // It fails only if the peer has gone already, which the first read finds out.
+                let _ = tune(&stream);
+                stream.into_std().map(Either::Left)
+            }
+            Either::Right((listener, _)) => listener.accept().await?.0.into_std().map(Either::Right),
+        }
+    }
+
+    fn warn(&mut self, message: String) {
+        if self.warned_at.is_none_or(|then| then.elapsed() >= WARNING_INTERVAL) {
+            self.warned_at = Some(Instant::now());
+            tracing::warn!(listener = self.name, "{message}");
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Either::Right((_, path)) = &self.socket {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+/// As in Go, either wildcard address means both families, or IPv4 alone on a host without IPv6.
+fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let open = |address| Socket::new(Domain::for_address(address), Type::STREAM, None).map(|socket| (socket, address));
+    let on = |ip: IpAddr| SocketAddr::new(ip, address.port());
+    let (socket, address) = if address.ip().is_unspecified() {
+        open(on(Ipv6Addr::UNSPECIFIED.into())).or_else(|_| open(on(Ipv4Addr::UNSPECIFIED.into())))?
+    } else {
+        open(address)?
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Takes over a socket that a killed process left behind, and no other file.
+fn bind_unix(path: &Path) -> io::Result<UnixListener> {
+    let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
+    let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(is_refused) {
+        std::fs::remove_file(path)?;
+    }
+    UnixListener::bind(path)
+}
+
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let socket = SockRef::from(stream);
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(DEAD_PEER))?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER / 2).with_interval(DEAD_PEER / 6))
+}

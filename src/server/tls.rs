@@ -1,0 +1,171 @@
+//! TLS and client certificates on the gRPC port.
+
+use std::cell::RefCell;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::{RootCertStore, ServerConfig};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use crate::settings::parse;
+
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "gRPC TLS")]
+pub struct TlsSettings {
+    /// Serve gRPC over TLS
+    #[arg(long, env = "GRPC_SERVER_USE_TLS", value_name = "BOOL", value_parser = parse::boolean,
+          action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false",
+          default_missing_value = "true")]
+    grpc_server_use_tls: bool,
+
+    /// The certificate chain, in PEM; read again when it changes
+    #[arg(long, env = "GRPC_SERVER_TLS_CERT", value_name = "FILE")]
+    grpc_server_tls_cert: Option<PathBuf>,
+
+    /// Its private key, in PEM
+    #[arg(long, env = "GRPC_SERVER_TLS_KEY", value_name = "FILE")]
+    grpc_server_tls_key: Option<PathBuf>,
+
+    /// Require client certificates, signed by a CA in this file and no other
+    #[arg(long, env = "GRPC_CLIENT_TLS_CACERT", value_name = "FILE")]
+    grpc_client_tls_cacert: Option<PathBuf>,
+
+    /// Require client certificates to be valid for this DNS name or IP address
+    #[arg(long, env = "GRPC_CLIENT_TLS_SAN", value_name = "NAME", value_parser = parse_name)]
+    grpc_client_tls_san: Option<ServerName<'static>>,
+}
+
+fn parse_name(text: &str) -> Result<ServerName<'static>, &'static str> {
+    ServerName::try_from(text.to_owned()).map_err(|_| "expected a DNS name or an IP address")
+}
+
+/// The certificates in force.
+pub struct Tls {
+    settings: TlsSettings,
+    current: RefCell<(Files, Arc<ServerConfig>)>,
+}
+
+/// What one connection needs to secure itself.
+pub struct Handshake {
+    config: Arc<ServerConfig>,
+    client_name: Option<ServerName<'static>>,
+}
+
+#[derive(PartialEq)]
+struct Files {
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+    authorities: Option<Vec<CertificateDer<'static>>>,
+}
+
+impl Tls {
+    /// `None` if TLS is off.
+    pub fn load(settings: &TlsSettings) -> anyhow::Result<Option<Rc<Tls>>> {
+        if !settings.grpc_server_use_tls {
+            if settings.grpc_server_tls_cert.is_some() || settings.grpc_client_tls_cacert.is_some() {
+                tracing::warn!("gRPC is served in plain text to any client, since GRPC_SERVER_USE_TLS is not true");
+            }
+            return Ok(None);
+        }
+        if settings.grpc_client_tls_san.is_some() && settings.grpc_client_tls_cacert.is_none() {
+            bail!("GRPC_CLIENT_TLS_SAN needs GRPC_CLIENT_TLS_CACERT, the CA that signs client certificates");
+        }
+        let files = Files::read(settings)?;
+        let config = files.config()?;
+        Ok(Some(Rc::new(Tls { settings: settings.clone(), current: RefCell::new((files, config)) })))
+    }
+
+    pub fn handshake(&self) -> Handshake {
+        Handshake { config: self.current.borrow().1.clone(), client_name: self.settings.grpc_client_tls_san.clone() }
+    }
+
+    /// Follows the files for ever. While they are unusable, as between the writes of a pair, the last good ones stay.
+    pub async fn follow_files(self: Rc<Self>) {
+        let mut reported = None;
+        loop {
+            tokio::time::sleep(RELOAD_INTERVAL).await;
+            let fault = self.reload().err().map(|error| format!("{error:#}"));
+            if let Some(fault) = fault.as_ref().filter(|_| fault != reported) {
+                tracing::warn!("keeping the last good gRPC certificates: {fault}");
+            }
+            reported = fault;
+        }
+    }
+
+    fn reload(&self) -> anyhow::Result<()> {
+        let files = Files::read(&self.settings)?;
+        if files != self.current.borrow().0 {
+            let config = files.config()?;
+            self.current.replace((files, config));
+            tracing::info!("reloaded the gRPC certificates");
+        }
+        Ok(())
+    }
+}
+
+impl Files {
+    fn read(settings: &TlsSettings) -> anyhow::Result<Files> {
+        let (Some(chain), Some(key)) = (&settings.grpc_server_tls_cert, &settings.grpc_server_tls_key) else {
+            bail!("GRPC_SERVER_USE_TLS needs GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY");
+        };
+        let authorities = settings.grpc_client_tls_cacert.as_deref();
+        Ok(Files {
+            chain: certificates("GRPC_SERVER_TLS_CERT", chain)?,
+            key: PrivateKeyDer::from_pem_file(key)
+                .with_context(|| format!("GRPC_SERVER_TLS_KEY: cannot read a PEM key from {}", key.display()))?,
+            authorities: authorities.map(|path| certificates("GRPC_CLIENT_TLS_CACERT", path)).transpose()?,
+        })
+    }
+
+    fn config(&self) -> anyhow::Result<Arc<ServerConfig>> {
+        let verifier = match &self.authorities {
+            None => WebPkiClientVerifier::no_client_auth(),
+            Some(authorities) => {
+                let mut roots = RootCertStore::empty();
+                for authority in authorities {
+                    roots.add(authority.clone()).context("GRPC_CLIENT_TLS_CACERT holds an unusable certificate")?;
+                }
+                WebPkiClientVerifier::builder(roots.into()).build()?
+            }
+        };
+        let mut config = ServerConfig::builder()
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(self.chain.clone(), self.key.clone_key())
+            .context("GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY are not a usable pair")?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Arc::new(config))
+    }
+}
+
+fn certificates(variable: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let found: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("{variable}: cannot read {}", path.display()))?;
+    ensure!(!found.is_empty(), "{variable}: {} holds no PEM certificate", path.display());
+    Ok(found)
+}
+
+impl Handshake {
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(self, stream: S) -> io::Result<TlsStream<S>> {
+        let stream = TlsAcceptor::from(self.config).accept(stream).await?;
+        if let Some(name) = &self.client_name {
+            let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+            leaf.ok_or(rustls::Error::NoCertificatesPresented)
+                .and_then(ParsedCertificate::try_from)
+                .and_then(|leaf| rustls::client::verify_server_name(&leaf, name))
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+        }
+        Ok(stream)
+    }
+}

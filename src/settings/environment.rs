@@ -1,0 +1,28 @@
+//! Which environment variables count as set.
+
+use std::ffi::OsStr;
+
+/// envoyproxy/ratelimit gives these a meaning when they are empty: every interface, and no folder.
+const MEANINGFUL_WHEN_EMPTY: [&str; 3] = ["HOST", "GRPC_HOST", "RUNTIME_APPDIRECTORY"];
+
+/// Templates leave variables empty, and Kubernetes sets `NAME_PORT=tcp://…` for every Service in the namespace.
+fn is_unset(name: &OsStr, value: &OsStr) -> bool {
+    let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+    let is_service_link = name.ends_with("_PORT") && (value.starts_with("tcp://") || value.starts_with("udp://"));
+    is_service_link || (value.is_empty() && !MEANINGFUL_WHEN_EMPTY.contains(&&*name))
+}
+
+/// The variables that count as set.
+pub fn variables() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os()
+        .filter(|(name, value)| !is_unset(name, value))
+        .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
+}
+
+/// Keeps `command` and its subcommands from reading the variables that count as unset.
+pub fn skip_unset(command: clap::Command) -> clap::Command {
+    let skipped = |name: &OsStr| std::env::var_os(name).is_some_and(|value| is_unset(name, &value));
+    command
+        .mut_args(|argument| if argument.get_env().is_some_and(skipped) { argument.env(None) } else { argument })
+        .mut_subcommands(skip_unset)
+}

@@ -1,0 +1,120 @@
+//! Every variable of envoyproxy/ratelimit, and what it does here.
+
+use super::parse;
+
+#[derive(Clone, Copy)]
+enum Effect {
+    /// A setting of the same name reads it.
+    Honoured,
+    /// It changes no decision here, for this reason.
+    None(&'static str),
+    /// Any other value asks for something that is missing and would change decisions or safety.
+    Only { accepted: fn(&str) -> bool, otherwise: &'static str },
+}
+
+/// Names are separated by spaces, and a final `*` stands for any ending.
+const VARIABLES: &[(&str, Effect)] = &[
+    (
+        "HOST PORT DEBUG_HOST DEBUG_PORT GRPC_HOST GRPC_PORT GRPC_UDS GRPC_MAX_CONNECTION_AGE \
+         GRPC_MAX_CONNECTION_AGE_GRACE GRPC_SERVER_USE_TLS GRPC_SERVER_TLS_CERT GRPC_SERVER_TLS_KEY \
+         GRPC_CLIENT_TLS_CACERT GRPC_CLIENT_TLS_SAN LOG_LEVEL LOG_FORMAT",
+        Effect::Honoured,
+    ),
+    (
+        "RUNTIME_ROOT RUNTIME_SUBDIRECTORY RUNTIME_APPDIRECTORY MERGE_DOMAIN_CONFIG CACHE_KEY_PREFIX \
+         USE_CALENDAR_MONTH_RATE_LIMIT SHADOW_MODE QUOTA_MODE RESPONSE_DYNAMIC_METADATA \
+         LIMIT_RESPONSE_HEADERS_ENABLED LIMIT_LIMIT_HEADER LIMIT_REMAINING_HEADER LIMIT_RESET_HEADER",
+        Effect::Honoured,
+    ),
+    (
+        "REDIS_URL REDIS_TYPE REDIS_SOCKET_TYPE REDIS_AUTH REDIS_AUTH_FILE REDIS_SENTINEL_AUTH REDIS_TLS \
+         REDIS_TLS_CLIENT_CERT REDIS_TLS_CLIENT_KEY REDIS_TLS_CACERT REDIS_TLS_SKIP_HOSTNAME_VERIFICATION",
+        Effect::Honoured,
+    ),
+    (
+        "USE_STATSD STATSD_HOST STATSD_PORT STATS_FLUSH_INTERVAL EXTRA_TAGS DISABLE_STATS NEAR_LIMIT_RATIO \
+         USE_PROMETHEUS PROMETHEUS_ADDR PROMETHEUS_PATH TRACING_ENABLED TRACING_SERVICE_NAME \
+         TRACING_SERVICE_NAMESPACE TRACING_SERVICE_INSTANCE_ID TRACING_EXPORTER_PROTOCOL TRACING_SAMPLING_RATE",
+        Effect::Honoured,
+    ),
+    (
+        "BACKEND_TYPE",
+        Effect::Only {
+            accepted: |value| value.eq_ignore_ascii_case("redis"),
+            otherwise: "buckets live in Redis or in memory, never in memcached; unset it and set REDIS_URL",
+        },
+    ),
+    (
+        "CONFIG_TYPE",
+        Effect::Only {
+            accepted: |value| value.eq_ignore_ascii_case("file"),
+            otherwise: "rules come from files, never by xDS; unset it and set RULES",
+        },
+    ),
+    (
+        "REDIS_AWS_IAM_*",
+        Effect::Only {
+            accepted: |value| parse::boolean(value) == Ok(false),
+            otherwise: "AWS IAM authentication is missing; unset it and use REDIS_AUTH or REDIS_AUTH_FILE",
+        },
+    ),
+    ("RUNTIME_WATCH_ROOT", Effect::None("edits and symlink swaps are both noticed")),
+    ("RUNTIME_IGNOREDOTFILES", Effect::None("hidden files are always skipped")),
+    (
+        "FORCE_START_WITHOUT_INITIAL_CONFIG HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED",
+        Effect::None("the service listens only once its rules have loaded"),
+    ),
+    ("CONFIG_GRPC_XDS_* XDS_CLIENT_*", Effect::None("rules come from files")),
+    ("MEMCACHE_*", Effect::None("buckets live in Redis or in memory")),
+    (
+        "REDIS_POOL_SIZE REDIS_POOL_ON_EMPTY_BEHAVIOR REDIS_PIPELINE_WINDOW REDIS_PIPELINE_LIMIT \
+         REDIS_CLUSTER_PIPELINE_PARALLELISM",
+        Effect::None("each thread batches its calls on one connection to each node"),
+    ),
+    (
+        "REDIS_TIMEOUT REDIS_STARTUP_* REDIS_CLOSE_CONNECTION_ON_READONLY_ERROR",
+        Effect::None("connections are made and remade in the background, and STORE_TIMEOUT bounds each call"),
+    ),
+    ("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION", Effect::None("the service stays healthy and answers by ON_FAILURE")),
+    ("REDIS_PERSECOND REDIS_PERSECOND_*", Effect::None("limits of every period live in REDIS_URL")),
+    ("LOCAL_CACHE_SIZE_IN_BYTES", Effect::None("calls for a hot bucket share one script run, and need no cache")),
+    ("EXPIRATION_JITTER_MAX_SECONDS", Effect::None("a key expires when its bucket is full again")),
+    ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", Effect::None("a refused request always spends nothing")),
+    (
+        "LIMIT_PER_UNIT_HEADERS_ENABLED LIMIT_REQUEST_*",
+        Effect::None("the only limit headers are those of LIMIT_RESPONSE_HEADERS_ENABLED"),
+    ),
+    (
+        "USE_DOG_STATSD USE_DOG_STATSD_MOGRIFIERS DOG_STATSD_MOGRIFIER_*",
+        Effect::None("metrics go to Prometheus, OTLP or plain statsd"),
+    ),
+    (
+        "PROMETHEUS_MAPPER_YAML PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS SANITIZE_DESCRIPTOR_METRIC_DOTS",
+        Effect::None("metric names and units are those of the default mapping"),
+    ),
+];
+
+/// Variables that ask for what tidegate lacks.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+pub struct Unsupported(Vec<String>);
+
+/// Logs each variable that has no effect, and refuses those that cannot be ignored. Values are never shown.
+pub fn review(variables: impl Iterator<Item = (String, String)>) -> Result<(), Unsupported> {
+    let mut refused = Vec::new();
+    for (name, value) in variables {
+        match effect(&name) {
+            Some(Effect::None(reason)) => tracing::warn!("{name} has no effect: {reason}"),
+            Some(Effect::Only { accepted, otherwise }) if !accepted(&value) => {
+                refused.push(format!("{name} asks for what tidegate lacks: {otherwise}"));
+            }
+            _ => {}
+        }
+    }
+    if refused.is_empty() { Ok(()) } else { Err(Unsupported(refused)) }
+}
+
+fn effect(name: &str) -> Option<Effect> {
+    let covers = |pattern: &str| pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix));
+    VARIABLES.iter().find(|(patterns, _)| patterns.split(' ').any(covers)).map(|&(_, effect)| effect)
+}
