@@ -1,0 +1,65 @@
+//! Frames that a server may send, but that the servers in the integration tests never do.
+
+use super::*;
+
+const ALLOWED: &[u8] = &[0, 0, 0, 0, 2, 0x08, 1];
+/// `grpc-status: 0` as a literal that enters the table.
+const STATUS_OK: &[u8] = b"\x40\x0bgrpc-status\x010";
+
+/// Opens `calls` streams, and feeds the frames in byte by byte. Gives the outcomes and what was sent back.
+fn exchange(calls: usize, frames: &[(u8, u8, u32, &[u8])]) -> (Vec<Outcome>, Vec<u8>) {
+    let mut http = Http2::new("test", Duration::from_secs(1), &mut Vec::new());
+    (0..calls).for_each(|_| http.send(b"request", Instant::now(), &mut Vec::new()));
+    let (mut wire, mut input, mut out, mut ended) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    frames.iter().for_each(|&(kind, flags, id, payload)| frame(&mut wire, kind, flags, id, payload));
+    for byte in wire {
+        input.push(byte);
+        input.drain(..http.receive(&input, &mut out, &mut ended).expect("the frames are valid"));
+    }
+    (ended.iter().map(|ended| ended.outcome).collect(), out)
+}
+
+#[test]
+fn padding_priority_and_continuation_change_nothing() {
+    let frames: &[(_, _, _, &[u8])] = &[
+        (HEADERS, END_HEADERS | PADDED | PRIORITY, 1, &[2, 0, 0, 0, 0, 16, 0x88, 0, 0]),
+        (DATA, PADDED, 1, &[1, 0, 0, 0, 0]),
+        (DATA, 0, 1, &ALLOWED[3..]),
+        (DATA, 0, 1, &[]),
+        (HEADERS, END_STREAM, 1, &STATUS_OK[..4]),
+        (CONTINUATION, END_HEADERS, 1, &STATUS_OK[4..]),
+    ];
+    assert_eq!(exchange(1, frames).0, [Outcome::Allowed]);
+}
+
+#[test]
+fn only_a_message_with_status_zero_is_an_answer() {
+    let last = END_STREAM | END_HEADERS;
+    let frames: &[(_, _, _, &[u8])] = &[
+        (HEADERS, last, 1, STATUS_OK),
+        (DATA, END_STREAM, 3, ALLOWED),
+        (DATA, 0, 5, ALLOWED),
+        (HEADERS, last, 5, b"\x7e\x0214"),
+        (DATA, 0, 7, ALLOWED),
+        (HEADERS, last, 7, &[0x80 | 63]),
+    ];
+    let [unreadable, unavailable] = [Failure::Unreadable, Failure::Grpc(14)].map(Outcome::Failed);
+    assert_eq!(exchange(4, frames).0, [unreadable, unreadable, unavailable, Outcome::Allowed]);
+}
+
+#[test]
+fn calls_that_the_server_never_saw_can_go_again() {
+    let frames: &[(_, _, _, &[u8])] = &[
+        (RST_STREAM, 0, 3, &REFUSED_STREAM.to_be_bytes()),
+        (GOAWAY, 0, 0, &[0, 0, 0, 5, 0, 0, 0, 0]),
+        (RST_STREAM, 0, 1, &CANCEL.to_be_bytes()),
+    ];
+    assert_eq!(exchange(4, frames).0, [Outcome::Unseen, Outcome::Unseen, Outcome::Failed(Failure::Reset)]);
+}
+
+#[test]
+fn a_ping_is_echoed_and_its_echo_is_not() {
+    let mut echo = Vec::new();
+    frame(&mut echo, PING, ACK, 0, b"12345678");
+    assert_eq!(exchange(0, &[(PING, 0, 0, b"12345678"), (PING, ACK, 0, b"87654321")]).1, echo);
+}
