@@ -1,0 +1,19 @@
+# `keyed: false` lets the plan pick the limits without being part of the bucket. The limits have the same names in
+# every plan, so a tenant that changes plan keeps what it has used.
+domain: api
+descriptors:
+  - key: plan # free, and any plan not named below
+    keyed: false
+    descriptors:
+      - key: tenant
+        limits:
+          - {name: pace, rate: 10/s}
+          - {name: monthly, rate: 1000/month, algorithm: fixed_window}
+  - key: plan
+    value: pro
+    keyed: false
+    descriptors:
+      - key: tenant
+        limits:
+          - {name: pace, rate: 500/s}
+          - {name: monthly, rate: 1000000/month, algorithm: fixed_window}

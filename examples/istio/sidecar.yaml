@@ -1,0 +1,84 @@
+# Limits every request that reaches the pods labelled app=api, from outside the mesh or inside it.
+# The tenant is the `tenant` claim of a verified JWT, and requests without one share the tenant `anonymous`.
+# It expects the Service in ../kubernetes/deployment.yaml.
+apiVersion: security.istio.io/v1
+kind: RequestAuthentication
+metadata:
+  name: tenant-token
+  namespace: default
+spec:
+  selector:
+    matchLabels: {app: api}
+  jwtRules:
+    - issuer: https://auth.example.com
+      jwksUri: https://auth.example.com/.well-known/jwks.json
+      forwardOriginalToken: true
+---
+apiVersion: networking.istio.io/v1alpha3
+kind: EnvoyFilter
+metadata:
+  name: tidegate
+  namespace: default
+spec:
+  workloadSelector:
+    labels: {app: api}
+  configPatches:
+    # Just before the router, and so after Istio's JWT filter.
+    - applyTo: HTTP_FILTER
+      match:
+        context: SIDECAR_INBOUND
+        listener:
+          filterChain:
+            filter:
+              name: envoy.filters.network.http_connection_manager
+              subFilter: {name: envoy.filters.http.router}
+      patch:
+        operation: INSERT_BEFORE
+        value:
+          name: envoy.filters.http.ratelimit
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
+            domain: api
+            timeout: 0.02s
+            failure_mode_deny: false
+            enable_x_ratelimit_headers: DRAFT_VERSION_03
+            rate_limit_service:
+              transport_api_version: V3
+              grpc_service:
+                envoy_grpc:
+                  cluster_name: outbound|8081||tidegate.tidegate.svc.cluster.local
+                  authority: tidegate.tidegate.svc.cluster.local
+
+    # Every request sends its tenant, and one whose path fits a template sends that too. tidegate charges the
+    # tenant's bucket once. The patterns end in \C*, any bytes, since .* fails on a path that is not UTF-8.
+    - applyTo: VIRTUAL_HOST
+      match:
+        context: SIDECAR_INBOUND
+      patch:
+        operation: MERGE
+        value:
+          rate_limits:
+            - actions:
+                - &tenant
+                  metadata:
+                    descriptor_key: tenant
+                    metadata_key: {key: envoy.filters.http.jwt_authn, path: [{key: payload}, {key: tenant}]}
+                    default_value: anonymous
+            - actions:
+                - *tenant
+                - header_value_match:
+                    descriptor_key: route
+                    descriptor_value: /login
+                    headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+login([/;?]\C*)?'}}}]
+            - actions:
+                - *tenant
+                - header_value_match:
+                    descriptor_key: route
+                    descriptor_value: /export
+                    headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+export([/;?]\C*)?'}}}]
+            - actions:
+                - *tenant
+                - header_value_match:
+                    descriptor_key: route
+                    descriptor_value: /orders/:id
+                    headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+orders/\C*'}}}]
