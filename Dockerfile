@@ -1,0 +1,19 @@
+FROM docker.io/library/rust:1-bookworm AS build
+WORKDIR /src
+COPY . .
+# Manifests written for envoyproxy/ratelimit run /bin/ratelimit.
+RUN cargo build --release --locked --bin tidegate \
+    && install -D --strip target/release/tidegate /out/tidegate \
+    && ln -s tidegate /out/ratelimit
+
+# The C library and the public CA certificates, with no shell.
+FROM gcr.io/distroless/cc-debian12:nonroot
+COPY --from=build /out/ /bin/
+# Mount the rules at /etc/tidegate/config, or name them with RULES or the RUNTIME_* variables. The image has none
+# of its own, so that a forgotten mount stops it instead of enforcing samples.
+WORKDIR /etc/tidegate
+ENV HOST=0.0.0.0 GRPC_HOST=0.0.0.0
+# By number, which Kubernetes needs for runAsNonRoot.
+USER 65532:65532
+EXPOSE 8080 8081
+ENTRYPOINT ["/bin/tidegate"]
