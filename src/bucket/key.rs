@@ -21,6 +21,13 @@ impl Key {
         Key(Bytes::copy_from_slice(&self.0))
     }
 
+    /// This key with `neighbour`'s tag, so that it is in that key's slot, and with `number` at its end.
+    pub fn moved_beside(&self, neighbour: &Key, number: usize) -> Key {
+        let open = memchr::memchr(b'{', &self.0).map_or(0, |open| open + 1);
+        let rest = self.0.get(open + self.tag().len()..).unwrap_or_default();
+        Key([&self.0[..open], neighbour.tag(), rest, format!(".{number}").as_bytes()].concat().into())
+    }
+
     /// Another key in the same slot.
     pub fn with_suffix(&self, suffix: &str) -> Key {
         Key([&self.0, suffix.as_bytes()].concat().into())

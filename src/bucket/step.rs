@@ -27,14 +27,22 @@ impl Admission {
         self.vetoed
     }
 
+    /// Whether a charge of this role goes uncharged, whatever the charges not yet counted say.
+    pub fn stops(&self, role: Role) -> bool {
+        self.vetoed || (role == Role::Shadow && self.shadow_refused)
+    }
+
+    pub fn has_quota_left(&self) -> bool {
+        self.quota_left
+    }
+
     pub fn admitted(&self) -> bool {
         !self.vetoed && (self.quota_left || !self.quota_spent)
     }
 
     /// Whether a charge's tokens are to be taken.
     pub fn takes(&self, charge: &Charge, had_room: bool) -> bool {
-        let stopped = charge.role == Role::Shadow && self.shadow_refused;
-        charge.taking == Taking::Always || (had_room && self.admitted() && !stopped)
+        charge.taking == Taking::Always || (had_room && self.admitted() && !self.stops(charge.role))
     }
 }
 

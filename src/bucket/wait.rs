@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::state::LONGEST_MICROS;
-use super::{Charge, Limit, Reading, Shape};
+use super::{Algorithm, Charge, Limit, Reading, Shape};
 
 impl Reading {
     /// Whole tokens left.
@@ -18,6 +18,18 @@ impl Reading {
             _ if self.used <= most => Some(Duration::ZERO),
             _ if most < 0 => None,
             Shape::Log { .. } => Some(duration(self.detail[0].into())),
+            shape => Some(self.until_used_falls_to(most, shape, now)),
+        }
+    }
+
+    /// How long the bucket holds no token at all; `None` if it holds one now, or if no wait can be told.
+    pub fn until_not_empty(&self, charge: &Charge, now: i64) -> Option<Duration> {
+        let most = charge.limit.capacity() as i64 - 1;
+        match charge.limit.shape() {
+            _ if self.used <= most || most < 0 => None,
+            // Slots are freed at any time, and a log's reading tells only the wait for the charge's own need.
+            Shape::Log { .. } if charge.limit.algorithm() == Algorithm::Concurrent => None,
+            Shape::Log { .. } => self.wait(charge, now),
             shape => Some(self.until_used_falls_to(most, shape, now)),
         }
     }

@@ -120,7 +120,21 @@ impl BucketOutcome {
     }
 }
 
-impl Answer<'_> {
+impl<'r> Answer<'r> {
+    /// For an unknown domain, or one that is switched off.
+    pub(super) fn without_limits(domain: Option<&'r Domain>, mode: Mode, descriptors: usize) -> Self {
+        let statuses = vec![Status::default(); descriptors];
+        Answer {
+            domain,
+            mode,
+            verdict: Verdict::Allowed,
+            statuses,
+            refusal: None,
+            buckets: Vec::new(),
+            repeated: false,
+        }
+    }
+
     /// The version of the rules that decided; 0 if they state none.
     pub fn rule_version(&self) -> u64 {
         self.domain.map_or(0, |domain| domain.version)

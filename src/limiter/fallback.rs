@@ -1,0 +1,74 @@
+//! Answers by policy for the charges whose store failed.
+
+use std::time::Duration;
+
+use super::Limiter;
+use super::dispatch::Route;
+use super::standing::{Source, Standing};
+use crate::bucket::{Admission, Charge, Decision, Role, Taking};
+use crate::rules::Policy;
+use crate::store::Fault;
+use crate::store::memory::system_clock;
+
+/// Nobody knows when a store will be back, and a breaker closes within a second of that.
+const UNAVAILABLE_WAIT: Duration = Duration::from_secs(1);
+
+impl Limiter {
+    /// One standing for each of `failed`, the places of charges in `decision`. `admission` is what the others said.
+    pub(super) fn fall_back(
+        &self,
+        decision: &Decision,
+        failed: &[(usize, Route, Fault)],
+        domain: &str,
+        mut admission: Admission,
+    ) -> Vec<Standing> {
+        let mut standings: Vec<Option<Standing>> = Vec::with_capacity(failed.len());
+        for &(at, route, _) in failed {
+            let charge = &decision.charges[at];
+            let standing = by_policy_alone(charge, route.policy).or_else(|| {
+                let wait = self.engine.empties.wait(charge)?;
+                Some(Standing::empty(charge, wait, wait))
+            });
+            standing.iter().for_each(|standing| admission.count(charge.role, standing.had_room));
+            standings.push(standing);
+        }
+
+        let undecided = failed.iter().zip(&standings).filter(|(_, standing)| standing.is_none());
+        let charges = undecided.map(|(&(at, route, _), _)| {
+            let mut charge = decision.charges[at].clone();
+            if route.policy == Policy::Share {
+                let regions = if route.global { self.engine.controls.regions(domain) } else { 1 };
+                charge.limit = charge.limit.share(self.engine.controls.replicas(domain) * regions, charge.need);
+            }
+            if admission.stops(charge.role) && charge.taking != Taking::Always {
+                charge.take = 0;
+            }
+            if charge.role == Role::Quota && admission.has_quota_left() {
+                charge.role = Role::Alone;
+            }
+            charge
+        });
+        let record = decision.record.clone().filter(|_| !admission.vetoed());
+        let local = Decision { charges: charges.collect(), record };
+        let mut from_memory =
+            Standing::all(&local.charges, &self.engine.memory.decide(&local, system_clock)).into_iter();
+
+        // Memory has heard every other verdict, so nothing that it took is ever given back.
+        let finish = |(standing, &(_, route, fault)): (Option<Standing>, &(usize, Route, Fault))| Standing {
+            failure: Some((fault, route.policy)),
+            source: Source::Nowhere,
+            ..standing.or_else(|| from_memory.next()).unwrap_or_else(Standing::passed)
+        };
+        standings.into_iter().zip(failed).map(finish).collect()
+    }
+}
+
+/// `None` for the policies that keep a bucket of their own.
+pub(super) fn by_policy_alone(charge: &Charge, policy: Policy) -> Option<Standing> {
+    match policy {
+        Policy::Local | Policy::Share => None,
+        Policy::Allow => Some(Standing::passed()),
+        Policy::Deny if charge.need == 0 => Some(Standing::passed()),
+        Policy::Deny | Policy::Error => Some(Standing { wait: Some(UNAVAILABLE_WAIT), ..Standing::default() }),
+    }
+}

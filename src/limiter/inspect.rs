@@ -1,0 +1,61 @@
+//! Reading and refilling a descriptor's buckets, for operators.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+
+use super::plan::Note;
+use super::standing::Standing;
+use super::{BucketReport, Limiter, report};
+use crate::bucket::{Charge, Decision};
+use crate::rules::{Domain, Entry, Mode, Rule};
+use crate::store::Fault;
+use crate::store::memory::system_clock;
+use crate::store::redis::RedisStore;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+impl Limiter {
+    /// A descriptor's buckets, shadow ones included, read without spending.
+    pub async fn inspect<'r>(&self, domain: &'r Domain, entries: &[Entry<'_>]) -> Result<Vec<BucketReport<'r>>, Fault> {
+        let mut reports = Vec::new();
+        for (probe, note) in self.probes(domain, entries) {
+            let decision = Decision { charges: vec![probe.clone()], record: None };
+            let standings = match self.home_of(note.rule) {
+                Some(redis) => self.ask(redis, Rc::new(decision), Instant::now() + PATIENCE).await?,
+                None => Standing::all(&decision.charges, &self.engine.memory.decide(&decision, system_clock)),
+            };
+            reports.push(report::bucket(probe, &note, &standings[0], Mode::Enforce));
+        }
+        Ok(reports)
+    }
+
+    /// Refills a descriptor's buckets, and reports them as they then are.
+    pub async fn reset<'r>(&self, domain: &'r Domain, entries: &[Entry<'_>]) -> Result<Vec<BucketReport<'r>>, Fault> {
+        for (Charge { key, .. }, note) in self.probes(domain, entries) {
+            self.engine.memory.remove(&key);
+            if let Some(redis) = self.home_of(note.rule) {
+                redis.command(&key, vec![Bytes::from_static(b"DEL"), key.0.clone()], PATIENCE).await?;
+            }
+        }
+        self.inspect(domain, entries).await
+    }
+
+    fn probes<'r>(&self, domain: &'r Domain, entries: &[Entry<'_>]) -> Vec<(Charge, Note<'r>)> {
+        let matches = domain.lookup(entries, None);
+        let shown = matches.enforced.iter().copied().chain(matches.rate_limit.and_then(|limit| limit.rule.as_ref()));
+        let trials = matches.shadow.iter().copied().chain(matches.trial_rate_limit);
+        let policy = matches.on_failure.unwrap_or(self.engine.settings.on_failure);
+        let probe = |(rule, trial): (&'r Rule, bool)| {
+            let charge =
+                Charge { take: 0, ..Charge::new(rule.key(entries, trial, &mut BytesMut::new()), rule.limit, 1) };
+            (charge, Note::new(rule, 0, policy, trial || rule.shadow))
+        };
+        shown.map(|rule| (rule, false)).chain(trials.map(|rule| (rule, true))).map(probe).collect()
+    }
+
+    fn home_of(&self, rule: &Rule) -> Option<&RedisStore> {
+        if rule.global { self.global_redis.as_ref() } else { self.redis.as_ref() }
+    }
+}

@@ -1,0 +1,119 @@
+//! The task that renews one lease, and gives its tokens back at the end. It runs on the core that opened the lease.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::ledger::Step;
+use super::{Holding, LeaseStats, LeaseTier};
+use crate::bucket::{Charge, Decision, Taking};
+use crate::limiter::Limiter;
+use crate::limiter::dispatch::BACKGROUND_PATIENCE;
+use crate::limiter::standing::Standing;
+use crate::rules::Policy;
+use crate::store::redis::RedisStore;
+
+pub(super) struct Keeper {
+    pub limiter: Rc<Limiter>,
+    pub holding: Arc<Holding>,
+    pub tier: LeaseTier,
+    /// Whether the bucket is a global one.
+    pub global: bool,
+    pub domain: Rc<str>,
+}
+
+impl Keeper {
+    pub async fn run(self) {
+        let leases = self.limiter.engine.leases(self.tier);
+        let mut closing = self.limiter.closing.subscribe();
+        loop {
+            let (started, holders) = (Instant::now(), self.limiter.holders(self.global, &self.domain));
+            let step = match self.holding.ledger.lock() {
+                mut ledger if *closing.borrow() => ledger.close(),
+                mut ledger => ledger.next_step(holders, leases.time(started)),
+            };
+            match step {
+                Step::SleepUntil(time) => {
+                    // Nothing is on its way, so calls that wait must look again.
+                    self.holding.renewed.notify_waiters();
+                    tokio::select! {
+                        () = tokio::time::sleep_until(leases.instant(time).into()) => {}
+                        () = self.holding.needed.notified() => {}
+                        _ = closing.changed() => {}
+                    }
+                }
+                Step::Renew { need, tokens, owed } => {
+                    let answer = self.renew(need, tokens, owed).await;
+                    self.holding.ledger.lock().renewed(tokens, answer.as_ref(), leases.time(Instant::now()));
+                    self.holding.renewed.notify_waiters();
+                    if answer.is_some() {
+                        self.limiter.observers.iter().for_each(|it| it.lease_renewed(self.tier, started.elapsed()));
+                    }
+                }
+                Step::Close { unspent, owed } => {
+                    leases.remove(&self.holding);
+                    self.holding.renewed.notify_waiters();
+                    return self.close(unspent, owed).await;
+                }
+            }
+        }
+    }
+
+    async fn renew(&self, need: i64, tokens: i64, owed: i64) -> Option<Standing> {
+        let lease = Charge { need, taking: Taking::UpTo, ..self.charge(tokens) };
+        if self.tier == LeaseTier::Replica && self.global {
+            // Under `deny` a draw takes from the region's pool or from nowhere.
+            let drawn = self.limiter.draw_global(lease, None, Policy::Deny, &self.domain, deadline());
+            return Box::pin(drawn).await.ok().filter(|standing| standing.failure.is_none());
+        }
+        let debt = (owed > 0).then(|| self.charge(0).refund(-owed));
+        let answer = self.send(self.source(), debt.into_iter().chain([lease]).collect()).await?;
+        if self.tier == LeaseTier::Region && answer.taken > 0 {
+            let deposit = self.holding.pool_charge(0).refund(answer.taken);
+            if self.send(self.limiter.redis.as_ref(), vec![deposit]).await.is_none() {
+                let tokens = answer.taken as u64;
+                self.settle(LeaseStats { leased: tokens, lost: tokens, ..LeaseStats::default() });
+                return None;
+            }
+        }
+        Some(answer)
+    }
+
+    async fn close(&self, mut unspent: i64, owed: i64) {
+        if self.tier == LeaseTier::Region && unspent > 0 {
+            let withdrawal = Charge { need: 1, taking: Taking::UpTo, ..self.holding.pool_charge(unspent) };
+            let Some(withdrawn) = self.send(self.limiter.redis.as_ref(), vec![withdrawal]).await else {
+                return self.settle(LeaseStats { lost: unspent as u64, ..LeaseStats::default() });
+            };
+            unspent = withdrawn.taken;
+        }
+        if unspent != owed {
+            let returned = self.send(self.source(), vec![self.charge(0).refund(unspent - owed)]).await.is_some();
+            let (returned, lost) = if returned { (unspent as u64, 0) } else { (0, unspent as u64) };
+            self.settle(LeaseStats { returned, lost, ..LeaseStats::default() });
+        }
+    }
+
+    /// A global bucket may go into debt, for what was admitted while its tokens were on their way.
+    fn charge(&self, tokens: i64) -> Charge {
+        let limit = if self.tier == LeaseTier::Region { self.holding.limit.with_debt() } else { self.holding.limit };
+        Charge::new(self.holding.key.clone(), limit, tokens)
+    }
+
+    fn source(&self) -> Option<&RedisStore> {
+        if self.global { self.limiter.global_redis.as_ref() } else { self.limiter.redis.as_ref() }
+    }
+
+    /// How the last of `charges` fared.
+    async fn send(&self, redis: Option<&RedisStore>, charges: Vec<Charge>) -> Option<Standing> {
+        self.limiter.ask(redis?, Rc::new(Decision { charges, record: None }), deadline()).await.ok()?.pop()
+    }
+
+    fn settle(&self, stats: LeaseStats) {
+        self.limiter.engine.leases(self.tier).settle(&self.holding, stats);
+    }
+}
+
+fn deadline() -> Instant {
+    Instant::now() + BACKGROUND_PATIENCE
+}

@@ -1,0 +1,326 @@
+//! Turns a request into charges: which buckets, and what each needs and takes.
+
+use std::hash::BuildHasher;
+
+use bytes::BytesMut;
+use hashbrown::HashTable;
+use sha2::{Digest, Sha256};
+use smallvec::SmallVec;
+
+use super::{Descriptor, LimiterSettings, Request, Status};
+use crate::bucket::{Algorithm, Charge, Decision, Key, MAX_TOKENS, Record, Role, Taking};
+use crate::rules::{Domain, Matches, Policy, Rule, RuleSet};
+
+/// Keys are split off one buffer, which is replaced when it has less room than this.
+const ARENA_LOW: usize = 512;
+const ARENA_BYTES: usize = 8192;
+
+/// What the answer needs to know of a [`Decision`]'s charges.
+pub struct Plan<'r> {
+    pub domain: &'r Domain,
+    /// One for each charge.
+    pub notes: Vec<Note<'r>>,
+    /// The charges that each descriptor's status may describe.
+    pub links: Vec<Link>,
+    /// One for each descriptor, as it is if no bucket decides it.
+    pub statuses: Vec<Status<'r>>,
+}
+
+pub struct Note<'r> {
+    pub rule: &'r Rule,
+    pub descriptor: usize,
+    /// The strictest of the descriptors that reach the bucket.
+    pub policy: Policy,
+    pub shadow: bool,
+    /// What earlier charges of the request take from the same bucket.
+    ahead: i64,
+}
+
+impl<'r> Note<'r> {
+    pub fn new(rule: &'r Rule, descriptor: usize, policy: Policy, shadow: bool) -> Self {
+        Note { rule, descriptor, policy, shadow, ahead: 0 }
+    }
+}
+
+pub struct Link {
+    pub descriptor: usize,
+    pub charge: usize,
+    pub policy: Policy,
+}
+
+/// Buffers that one core reuses.
+#[derive(Default)]
+pub struct Planner {
+    arena: BytesMut,
+    /// The last charge on each key.
+    seen: HashTable<usize>,
+    hasher: foldhash::fast::RandomState,
+}
+
+/// What a descriptor asks of the limits that it reaches.
+#[derive(Clone, Copy)]
+enum Intent {
+    /// 0 hits is a probe.
+    Spend(u64),
+    Refund(u64),
+    /// Probes the `charge: after` limits, and is one hit on the others.
+    Admit,
+    /// Goes to the `charge: after` limits alone, as does its refund.
+    Report(u64),
+    RefundReport(u64),
+    FreeSlot,
+    Nothing,
+}
+
+impl Intent {
+    fn of(descriptor: &Descriptor<'_>, request_hits: u32, matches: &Matches<'_>) -> Intent {
+        let given = descriptor.hits.or((request_hits > 0).then_some(request_hits.into()));
+        let reached = || matches.enforced.iter().chain(&matches.shadow).map(|rule| &rule.limit);
+        let after = reached().any(|limit| limit.allows_debt());
+        match (descriptor.refund, given.unwrap_or(1)) {
+            (true, _) if matches.names_slot => Intent::FreeSlot,
+            (true, hits) if after => Intent::RefundReport(hits),
+            (true, _) if reached().any(|limit| limit.algorithm() == Algorithm::Concurrent) => Intent::Nothing,
+            (true, hits) => Intent::Refund(hits),
+            (false, _) if after => given.filter(|&hits| hits > 0).map_or(Intent::Admit, Intent::Report),
+            (false, hits) => Intent::Spend(hits),
+        }
+    }
+
+    /// What `rule` needs and takes, at `cost` a hit; `None` if it is left alone.
+    fn terms(self, rule: &Rule, cost: u64) -> Option<(i64, i64, Taking)> {
+        let tokens = |hits: u64| hits.saturating_mul(cost).min(MAX_TOKENS as u64) as i64;
+        Some(match (self, rule.limit.allows_debt()) {
+            (Intent::Spend(0), _) | (Intent::Admit, true) => (1, 0, Taking::IfAdmitted),
+            (Intent::Spend(hits), _) => (tokens(hits), tokens(hits), Taking::IfAdmitted),
+            (Intent::Admit, false) => (tokens(1), tokens(1), Taking::IfAdmitted),
+            (Intent::Report(hits), true) => (0, tokens(hits), Taking::Always),
+            (Intent::Refund(hits), _) | (Intent::RefundReport(hits), true) => (0, -tokens(hits), Taking::Always),
+            (Intent::FreeSlot, _) if rule.limit.algorithm() == Algorithm::Concurrent => (0, -1, Taking::Always),
+            _ => return None,
+        })
+    }
+}
+
+impl Planner {
+    pub fn plan<'r>(
+        &mut self,
+        rules: &RuleSet,
+        domain: &'r Domain,
+        request: &Request<'_>,
+        settings: &LimiterSettings,
+    ) -> (Plan<'r>, Decision) {
+        let count = request.descriptors.len();
+        if self.seen.capacity() > 8 * count + 32 {
+            self.seen = HashTable::new();
+        }
+        self.seen.clear();
+        let mut entries = request.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
+        let tenant = entries.find(|entry| entry.key == domain.tenant_key.as_bytes()).map(|entry| entry.value);
+        let lookup = |descriptor: &Descriptor<'_>| match descriptor.limit {
+            Some(_) => Matches::default(),
+            None => domain.lookup(&descriptor.entries, tenant),
+        };
+        let found: Vec<Matches<'r>> = request.descriptors.iter().map(lookup).collect();
+        let replaced: SmallVec<[&String; 2]> =
+            found.iter().filter_map(|matches| matches.rate_limit).flat_map(|limit| &limit.replaces).collect();
+
+        let mut draft = Draft {
+            planner: self,
+            settings,
+            charges: Vec::with_capacity(count + 1),
+            plan: Plan {
+                domain,
+                notes: Vec::with_capacity(count + 1),
+                links: Vec::with_capacity(2 * count),
+                statuses: Vec::with_capacity(count),
+            },
+            quota_always_left: false,
+        };
+        for (descriptor, matches) in request.descriptors.iter().zip(&found) {
+            draft.add_descriptor(descriptor, Intent::of(descriptor, request.hits, matches), matches, &replaced);
+        }
+        let Draft { mut charges, plan, quota_always_left, .. } = draft;
+        if quota_always_left {
+            charges.iter_mut().filter(|charge| charge.role == Role::Quota).for_each(|charge| charge.role = Role::Alone);
+        }
+        let record =
+            request.request_id.zip(charges.first()).map(|(id, first)| record_key(rules, request, id, &first.key));
+        (plan, Decision { charges, record: record.map(Record::Keep) })
+    }
+
+    fn arena(&mut self) -> &mut BytesMut {
+        if self.arena.capacity() < ARENA_LOW {
+            self.arena.reserve(ARENA_BYTES);
+        }
+        &mut self.arena
+    }
+}
+
+struct Draft<'p, 'r> {
+    planner: &'p mut Planner,
+    settings: &'p LimiterSettings,
+    charges: Vec<Charge>,
+    plan: Plan<'r>,
+    /// Whether some quota descriptor cannot be over its limit, so that the others cannot refuse.
+    quota_always_left: bool,
+}
+
+impl<'r> Draft<'_, 'r> {
+    fn add_descriptor(
+        &mut self,
+        descriptor: &Descriptor<'_>,
+        intent: Intent,
+        matches: &Matches<'r>,
+        replaced: &[&String],
+    ) {
+        let (index, domain, entries) = (self.plan.statuses.len(), self.plan.domain, &descriptor.entries[..]);
+        let policy = matches.on_failure.unwrap_or(self.settings.on_failure);
+        let note = |rule, shadow| Note::new(rule, index, policy, shadow);
+
+        let slot = entries.last().filter(|_| matches.names_slot).map_or(0, |entry| slot_number(entry.value));
+        let worlds = [(&matches.enforced[..], matches.cost, false), (&matches.shadow[..], matches.shadow_cost, true)];
+        for (rules, cost, shadow) in worlds {
+            for &rule in rules {
+                let Some((need, take, taking)) = intent.terms(rule, cost) else { continue };
+                let key = rule.key(entries, shadow, self.planner.arena());
+                let role = if shadow { Role::Shadow } else { Role::Veto };
+                let slot = if rule.limit.algorithm() == Algorithm::Concurrent { slot } else { 0 };
+                let charge =
+                    self.merge(Charge { key, limit: rule.limit, need, take, taking, role, slot }, note(rule, shadow));
+                if !shadow {
+                    self.plan.links.push(Link { descriptor: index, charge, policy });
+                }
+            }
+        }
+
+        let is_replaced = |rule: &Rule| rule.name.as_ref().is_some_and(|name| replaced.contains(&name));
+        let rate_limit = matches.rate_limit.filter(|limit| !limit.rule.as_ref().is_some_and(is_replaced));
+        let unlimited = rate_limit.is_some_and(|limit| limit.rule.is_none());
+        let window = match (descriptor.limit, rate_limit.and_then(|limit| limit.rule.as_ref())) {
+            (Some(own), _) => Some((
+                &domain.override_rule,
+                domain.override_bucket(entries, own.count, own.unit, self.planner.arena()),
+            )),
+            (None, rule) => rule.map(|rule| (rule, (rule.limit, rule.key(entries, false, self.planner.arena())))),
+        };
+        let only_limits = window.is_none() && !matches.enforced.is_empty();
+        let quota =
+            !unlimited && !only_limits && (self.settings.quota_mode || rate_limit.is_some_and(|limit| limit.quota));
+        let matched = window.is_some() || unlimited || only_limits || !matches.shadow.is_empty();
+        let mut can_refuse = false;
+        if let Some((rule, (limit, key))) = window {
+            let role = if rule.shadow {
+                Role::Alone
+            } else if quota {
+                Role::Quota
+            } else {
+                Role::Veto
+            };
+            if let Some(charge) =
+                self.add_window(Charge { role, ..Charge::new(key, limit, 0) }, intent, note(rule, rule.shadow))
+            {
+                self.plan.links.push(Link { descriptor: index, charge, policy });
+                can_refuse = !rule.shadow;
+            }
+        }
+        self.quota_always_left |= quota && !can_refuse;
+        if let Some(rule) = matches.trial_rate_limit {
+            let key = rule.key(entries, true, self.planner.arena());
+            self.add_window(Charge { role: Role::Alone, ..Charge::new(key, rule.limit, 0) }, intent, note(rule, true));
+        }
+
+        self.plan.statuses.push(Status {
+            remaining: if unlimited { u64::MAX } else { 0 },
+            quota,
+            matched: matched || matches.trial_rate_limit.is_some(),
+            rate_limit: rate_limit.filter(|_| !unlimited),
+            ..Status::default()
+        });
+    }
+
+    /// A `limits` bucket that several descriptors reach is charged once, at the largest cost.
+    fn merge(&mut self, charge: Charge, note: Note<'r>) -> usize {
+        let Planner { seen, hasher, .. } = self.planner;
+        let charges = &mut self.charges;
+        let alike = |other: &Charge| {
+            other.key == charge.key
+                && other.is_report() == charge.is_report()
+                && (other.take < 0) == (charge.take < 0)
+                && (charge.take >= 0 || other.slot == charge.slot)
+        };
+        let entry = seen.entry(
+            hasher.hash_one(&charge.key),
+            |&at| alike(&charges[at]),
+            |&at| hasher.hash_one(&charges[at].key),
+        );
+        let at = *entry.or_insert(charges.len()).get();
+        let (Some(first), Some(first_note)) = (charges.get_mut(at), self.plan.notes.get_mut(at)) else {
+            charges.push(charge);
+            self.plan.notes.push(note);
+            return at;
+        };
+        first.need = first.need.max(charge.need);
+        first.take = std::cmp::max_by_key(first.take, charge.take, |take| take.abs());
+        first.slot = first.slot.max(charge.slot);
+        first_note.policy = std::cmp::max_by_key(first_note.policy, note.policy, |&policy| strictness(policy));
+        if !note.shadow {
+            (first.role, first_note.shadow) = (Role::Veto, false);
+        }
+        at
+    }
+
+    /// A `rate_limit` is charged for each descriptor, and each sees the count that the ones before it leave.
+    fn add_window(&mut self, mut charge: Charge, intent: Intent, mut note: Note<'r>) -> Option<usize> {
+        (charge.need, charge.take, charge.taking) = intent.terms(note.rule, 1)?;
+        if charge.take > 1 {
+            charge.taking = Taking::Always;
+        }
+        let Planner { seen, hasher, .. } = self.planner;
+        let (charges, at) = (&mut self.charges, self.plan.notes.len());
+        let hash = hasher.hash_one(&charge.key);
+        let entry = seen.entry(hash, |&at| charges[at].key == charge.key, |&at| hasher.hash_one(&charges[at].key));
+        let previous = std::mem::replace(entry.or_insert(at).get_mut(), at);
+        if previous != at {
+            note.ahead = (self.plan.notes[previous].ahead + charges[previous].take.max(0)).min(MAX_TOKENS);
+            charge.need += if charge.need > 0 { note.ahead } else { 0 };
+        }
+        charges.push(charge);
+        self.plan.notes.push(note);
+        Some(at)
+    }
+}
+
+fn strictness(policy: Policy) -> u8 {
+    match policy {
+        Policy::Allow => 0,
+        Policy::Local => 1,
+        Policy::Share => 2,
+        Policy::Error => 3,
+        Policy::Deny => 4,
+    }
+}
+
+/// The same on every replica, and never 0, which names no slot.
+fn slot_number(id: &[u8]) -> u64 {
+    Sha256::digest(id).first_chunk().map_or(1, |&bytes| u64::from_le_bytes(bytes) | 1)
+}
+
+/// Bound to the whole request, so that the same id on another request is no repeat.
+fn record_key(rules: &RuleSet, request: &Request<'_>, id: &[u8], neighbour: &Key) -> Key {
+    let mut hash = Sha256::new();
+    let mut add = |part: &[u8]| {
+        hash.update(part.len().to_le_bytes());
+        hash.update(part);
+    };
+    add(id);
+    add(request.domain);
+    for descriptor in &request.descriptors {
+        add(&descriptor.entries.len().to_le_bytes());
+        add(&descriptor.hits.unwrap_or(request.hits.max(1).into()).to_le_bytes());
+        add(&[descriptor.refund.into()]);
+        descriptor.entries.iter().flat_map(|entry| [entry.key, entry.value]).for_each(&mut add);
+    }
+    let digest = hash.finalize().first_chunk().map_or(0, |&bytes| u128::from_be_bytes(bytes));
+    Key::from(format!("{}{{{}}}#{digest:032x}", rules.key_prefix(), String::from_utf8_lossy(neighbour.tag())).as_str())
+}
