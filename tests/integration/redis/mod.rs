@@ -1,1 +1,10 @@
-//! redis
+//! The way to Redis and back, with real servers. `service` drives the built binary, and the rest one core's store.
+
+mod batching;
+mod cluster;
+mod faults;
+mod harness;
+mod security;
+mod sentinel;
+mod service;
+mod sharding_proxy;

@@ -7,8 +7,7 @@ mod sentinel;
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -17,7 +16,8 @@ pub use client::Resp;
 pub use cluster::RedisCluster;
 pub use sentinel::RedisSentinel;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+use super::{PATIENCE, eventually};
+
 const CLUSTER_BUS_OFFSET: u16 = 10_000;
 
 pub struct RedisServer {
@@ -114,7 +114,7 @@ impl RedisServer {
     }
 
     fn wait_until_listening(&mut self) {
-        wait_for("Redis to listen", || {
+        eventually("Redis listens", || {
             if let Some(status) = self.child.try_wait().unwrap() {
                 panic!("Redis ended with {status}:\n{}", fs::read_to_string(self.folder.path().join("log")).unwrap());
             }
@@ -146,14 +146,14 @@ fn spawn(folder: &Path, port: u16, args: &[String]) -> Child {
 }
 
 /// A TCP port below the ephemeral range that no other test takes, even while its server is down.
-pub struct ReservedPort {
-    pub number: u16,
+struct ReservedPort {
+    number: u16,
     /// Holding the UDP port of the same number is the reservation, across processes too.
     _claim: UdpSocket,
 }
 
 impl ReservedPort {
-    pub fn new() -> ReservedPort {
+    fn new() -> ReservedPort {
         let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
         let reserve = |number: u16| {
             let claim = UdpSocket::bind(("127.0.0.1", number)).ok()?;
@@ -163,17 +163,9 @@ impl ReservedPort {
     }
 }
 
-fn wait_for(what: &str, mut done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !done() {
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(20));
-    }
-}
-
 /// Lets replicas attach at once instead of after five seconds.
 const QUICK_SYNC: [&str; 2] = ["--repl-diskless-sync-delay", "0"];
 
 fn wait_until_synced(replica: &RedisServer) {
-    wait_for("a replica to sync", || replica.info("master_link_status").as_deref() == Some("up"));
+    eventually("a replica is in sync", || replica.info("master_link_status").as_deref() == Some("up"));
 }

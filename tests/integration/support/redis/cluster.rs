@@ -1,6 +1,7 @@
-use super::{QUICK_SYNC, RedisServer, Resp, wait_for, wait_until_synced};
+use super::{QUICK_SYNC, RedisServer, Resp, eventually, wait_until_synced};
 
 const SLOTS: usize = 16_384;
+const LONG_NODE_TIMEOUT: &str = "60000";
 
 /// Primaries with equal ranges of slots, in order.
 pub struct RedisCluster {
@@ -16,7 +17,7 @@ impl RedisCluster {
     /// A dead or frozen primary takes only its own slots down, and is declared failed after a minute.
     pub fn start_with(primaries: usize, args: &[&str]) -> RedisCluster {
         let own = ["--cluster-enabled", "yes", "--cluster-require-full-coverage", "no"];
-        let args = [&own[..], &["--cluster-node-timeout", "60000"], &QUICK_SYNC, args].concat();
+        let args = [&own[..], &["--cluster-node-timeout", LONG_NODE_TIMEOUT], &QUICK_SYNC, args].concat();
         let mut cluster = RedisCluster { nodes: vec![], args: args.into_iter().map(String::from).collect() };
         for index in 0..primaries {
             let node = cluster.new_node();
@@ -34,13 +35,23 @@ impl RedisCluster {
     /// Adds a replica of the node at `primary`, and returns its index.
     pub fn add_replica(&mut self, primary: usize) -> usize {
         self.join(self.new_node());
+        // News spreads within half the node timeout.
+        self.set_node_timeout("2000");
         self.wait_until_agreed();
         let (index, primary_id) = (self.nodes.len() - 1, self.id(primary));
         self.nodes[index].command(&["CLUSTER", "REPLICATE", &primary_id]);
         wait_until_synced(&self.nodes[index]);
         let knows = |node: &RedisServer| node.command(&["CLUSTER", "REPLICAS", &primary_id]) != Resp::List(vec![]);
-        wait_for("the replica to be known", || self.nodes.iter().all(knows));
+        eventually("the replica is known", || self.nodes.iter().all(knows));
+        self.set_node_timeout(LONG_NODE_TIMEOUT);
         index
+    }
+
+    /// After how many milliseconds of silence a node is declared failed.
+    pub fn set_node_timeout(&self, millis: &str) {
+        for node in &self.nodes {
+            node.command(&["CONFIG", "SET", "cluster-node-timeout", millis]);
+        }
     }
 
     /// `host:port,host:port,…`, for `REDIS_URL` with `REDIS_TYPE=cluster`.
@@ -110,6 +121,6 @@ impl RedisCluster {
                 && info.contains("cluster_slots_ok:16384")
                 && members.lines().filter(|line| !line.contains("handshake")).count() == self.nodes.len()
         };
-        wait_for("the cluster to form", || self.nodes.iter().all(agrees));
+        eventually("the cluster has formed", || self.nodes.iter().all(agrees));
     }
 }

@@ -1,4 +1,4 @@
-use super::{QUICK_SYNC, RedisServer, Resp, wait_for, wait_until_synced};
+use super::{QUICK_SYNC, RedisServer, Resp, eventually, wait_until_synced};
 
 /// A primary, its replica, and sentinels that watch them with a quorum of one.
 pub struct RedisSentinel {
@@ -34,7 +34,7 @@ impl RedisSentinel {
             let link_is_up = |pair: &[Resp]| pair[0].text() == "master-link-status" && pair[1].text() == "ok";
             replicas.list().iter().any(|replica| replica.list().chunks(2).any(link_is_up))
         };
-        wait_for("the sentinels to find the replica", || sentinels.iter().all(sees_replica));
+        eventually("the sentinels know the replica", || sentinels.iter().all(sees_replica));
         RedisSentinel { primary, replica, sentinels }
     }
 
@@ -50,14 +50,14 @@ impl RedisSentinel {
 
     /// Promotes the replica while the primary is alive.
     pub fn fail_over(&self) {
-        wait_for("a failover to start", || {
+        eventually("a failover starts", || {
             self.sentinels[0].try_command(&["SENTINEL", "FAILOVER", Self::NAME]).is_ok()
         });
         self.wait_until_promoted();
     }
 
     pub fn wait_until_promoted(&self) {
-        wait_for("the replica's promotion", || {
+        eventually("the replica is promoted", || {
             let address = self.sentinels[0].command(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", Self::NAME]);
             address.list()[1].text() == self.replica.port().to_string()
         });

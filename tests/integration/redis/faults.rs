@@ -1,0 +1,144 @@
+//! One server that fails, in each way that it can.
+
+use std::thread;
+use std::time::Duration;
+
+use tidegate::store::Fault;
+
+use super::harness::{BRIEF, Store, take, used};
+use crate::support::{PATIENCE, RedisServer, TcpProxy, eventually, free_port};
+
+#[test]
+fn it_starts_without_redis_and_follows_it_through_a_restart() {
+    let mut server = RedisServer::start();
+    server.kill();
+    let store = Store::connect(&server.url());
+    store.wait_until_open("Connection refused");
+    for _ in 0..2 {
+        assert_eq!(store.hit("key"), Err(Fault::Unreachable));
+        assert_eq!(store.command("key", &["PING"]), Err(Fault::Unreachable));
+        server.restart();
+        store.wait_until_closed();
+        assert_eq!(store.hit("key"), Ok(1));
+        server.kill();
+        store.wait_until_open("");
+    }
+}
+
+#[test]
+fn a_script_whose_connection_is_cut_is_not_sent_again() {
+    let server = RedisServer::start();
+    let proxy = TcpProxy::start(server.port());
+    let store = Store::connect(&proxy.url());
+    proxy.delay_each_way(Duration::ZERO, PATIENCE);
+    let answer = store.queue(vec![take(&["key"], 1)], PATIENCE);
+    eventually("the script has run", || server.keys("key").len() == 1);
+    proxy.cut();
+    proxy.delay(Duration::ZERO);
+    proxy.heal();
+    assert_eq!(answer.wait(), [Err(Fault::Unreachable)]);
+    assert_eq!(store.used("key"), 1);
+}
+
+#[test]
+fn a_connection_that_loses_replies_is_replaced_and_closed() {
+    let server = RedisServer::start();
+    let proxy = TcpProxy::start(server.port());
+    let store = Store::connect(&proxy.url());
+    proxy.lose_replies();
+    assert_eq!(store.hit_within("key", Duration::from_secs(1)), Err(Fault::Timeout));
+    eventually("a new connection has hung too", || proxy.connections() > 2);
+    proxy.heal();
+    assert_eq!(store.used("key"), 1);
+    eventually("only the store and this test are connected", || server.info("connected_clients").unwrap() == "2");
+}
+
+#[test]
+fn silence_under_steady_traffic_opens_the_breaker_and_the_thaw_charges_nothing() {
+    let server = RedisServer::start();
+    let store = Store::connect(&server.url());
+    assert_eq!(store.hit("key"), Ok(1));
+    server.freeze();
+    eventually("calls are refused at once", || store.hit_within("key", BRIEF).unwrap_err() == Fault::Unreachable);
+    store.wait_until_open("stopped answering");
+    server.thaw();
+    assert_eq!(store.used("key"), 1);
+}
+
+#[test]
+fn a_patient_caller_is_not_failed_while_its_script_may_still_run() {
+    let server = RedisServer::start();
+    let store = Store::connect(&server.url());
+    server.freeze();
+    let answer = store.queue(vec![take(&["key"], 1)], PATIENCE);
+    store.wait_until_open("stopped answering");
+    server.thaw();
+    assert_eq!(used(&answer.wait()[0]), Ok(1));
+}
+
+/// The server answers `PING` all along, so only a probe that writes keeps the breaker open.
+#[track_caller]
+fn assert_stays_open(store: &Store, server: &RedisServer, cause: &str) {
+    assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+    store.wait_until_open(cause);
+    let refusals = || server.info(&format!("errorstat_{cause}")).map_or(0, |count| count[6..].parse().unwrap());
+    let (scripts, before): (_, u32) = (server.info("cmdstat_evalsha"), refusals());
+    eventually("the probe has failed again", || {
+        assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+        refusals() > before + 2
+    });
+    assert_eq!(server.info("cmdstat_evalsha"), scripts);
+}
+
+#[test]
+fn a_full_server_is_left_alone_until_it_takes_writes() {
+    let server = RedisServer::start();
+    let store = Store::connect(&server.url());
+    assert_eq!(store.hit("key"), Ok(1));
+    server.command(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert_stays_open(&store, &server, "OOM");
+    server.command(&["CONFIG", "SET", "maxmemory", "0"]);
+    assert_eq!(store.used("key"), 1);
+}
+
+#[test]
+fn a_read_only_server_is_left_for_whatever_its_address_leads_to_next() {
+    let (old, new) = (RedisServer::start(), RedisServer::start());
+    let proxy = TcpProxy::start(old.port());
+    let store = Store::connect(&proxy.url());
+    old.command(&["REPLICAOF", "127.0.0.1", &free_port().to_string()]);
+    assert_stays_open(&store, &old, "READONLY");
+    proxy.retarget(new.port());
+    store.wait_until_closed();
+    assert_eq!((store.hit("key"), new.keys("key").len()), (Ok(1), 1));
+}
+
+#[test]
+fn a_server_busy_with_another_script_opens_the_breaker() {
+    let server = RedisServer::start_with(&["--lua-time-limit", "10"]);
+    let store = Store::connect(&server.url());
+    thread::scope(|scope| {
+        let long = "for _ = 1, 1e10 do end";
+        scope.spawn(|| server.try_command(&["EVAL", long, "0"]));
+        eventually("the server is busy", || server.try_command(&["PING"]).is_err());
+        assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+        store.wait_until_open("BUSY");
+        server.command(&["SCRIPT", "KILL"]);
+    });
+    assert_eq!(store.used("key"), 0);
+}
+
+#[test]
+fn a_server_that_is_loading_opens_the_breaker_and_then_has_the_old_counts() {
+    let slowly = ["--key-load-delay", "4000", "--loading-process-events-interval-bytes", "1024"];
+    let mut server = RedisServer::start_with(&[&slowly[..], &["--rdbcompression", "no"]].concat());
+    let store = Store::connect(&server.url());
+    assert_eq!(store.hit("key"), Ok(1));
+    server.command(&["EVAL", "for i = 1, 10000 do redis.call('SET', i, ('x'):rep(1024)) end", "0"]);
+    server.command(&["SAVE"]);
+    server.restart();
+    store.wait_until_open("LOADING");
+    assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+    server.command(&["CONFIG", "SET", "key-load-delay", "0"]);
+    assert_eq!(store.used("key"), 1);
+}

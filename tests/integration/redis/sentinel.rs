@@ -1,0 +1,42 @@
+use tidegate::store::Fault;
+
+use super::harness::Store;
+use crate::support::{RedisSentinel, eventually};
+
+#[test]
+fn a_planned_failover_is_followed_past_a_frozen_sentinel() {
+    let set = RedisSentinel::start_with(2, Some("data"), Some("watch"));
+    let (name, [live, frozen]) = (RedisSentinel::NAME, [0, 1].map(|index| set.sentinels[index].address()));
+    set.sentinels[1].freeze();
+    let url = format!("{name},{frozen},{live}");
+    let store = Store::with_flags(&[
+        "--redis-type=sentinel",
+        "--redis-url",
+        &url,
+        "--redis-auth=data",
+        "--redis-sentinel-auth=watch",
+    ]);
+    assert_eq!((store.hit("key"), store.node().address), (Ok(1), set.primary.address()));
+    eventually("the replica has the bucket", || set.replica.keys("key").len() == 1);
+
+    set.fail_over();
+    eventually("the new primary is used", || {
+        store.redis.nodes().iter().all(|node| node.address == set.replica.address())
+    });
+    assert_eq!(store.hit("key"), Ok(2));
+}
+
+#[test]
+fn it_does_without_the_sentinels_once_it_knows_the_primary() {
+    let mut set = RedisSentinel::start();
+    let misnamed = Store::connect(&set.url().replace(RedisSentinel::NAME, "other"));
+    misnamed.wait_until_open("no primary named \"other\"");
+
+    set.sentinels[0].kill();
+    let store = Store::connect(&set.url());
+    assert_eq!((store.hit("key"), store.open_breakers()), (Err(Fault::Unreachable), vec![set.sentinels[0].address()]));
+    set.sentinels[0].restart();
+    assert_eq!(store.used("key"), 0);
+    set.sentinels[0].kill();
+    assert_eq!((store.hit("key"), store.open_breakers()), (Ok(1), vec![]));
+}

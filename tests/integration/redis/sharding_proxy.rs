@@ -1,0 +1,66 @@
+//! Envoy's Redis proxy filter, which routes a script by its first key, in front of two servers.
+
+use tidegate::store::Fault;
+use tidegate::store::redis::Redis;
+
+use super::harness::{Store, assert_exact, tenant};
+use crate::support::{Envoy, RedisServer, TcpProxy};
+
+const CONFIG: &str = "
+static_resources:
+  listeners:
+    - filter_chains:
+        - filters:
+            - name: envoy.filters.network.redis_proxy
+              typed_config:
+                '@type': type.googleapis.com/envoy.extensions.filters.network.redis_proxy.v3.RedisProxy
+                stat_prefix: redis
+                settings: {op_timeout: 20s, enable_hashtagging: true}
+                prefix_routes: {catch_all_route: {cluster: shards}}
+  clusters:
+    - {name: shards, lb_policy: MAGLEV}
+";
+
+pub fn envoy_in_front_of(shards: &[RedisServer]) -> Envoy {
+    let addresses: Vec<_> = shards.iter().map(|shard| shard.address().parse().unwrap()).collect();
+    Envoy::with_config(CONFIG).cluster("shards", &addresses).start()
+}
+
+#[test]
+fn a_script_covers_one_tag_and_a_dead_shard_fails_only_its_own() {
+    let mut shards = [RedisServer::start(), RedisServer::start()];
+    let envoy = envoy_in_front_of(&shards);
+    let store = Store::start(Redis::from_url(&envoy.address().to_string()).unwrap());
+    let tenants: Vec<usize> = (0..40).collect();
+    assert_exact(&store, &tenants, 0, 10);
+    assert_ne!(store.partition(&tenant(0)), store.partition(&tenant(1)));
+    shards[0].command(&["SCRIPT", "FLUSH"]);
+    assert_exact(&store, &tenants, 10, 10);
+    let (lost, kept): (Vec<usize>, Vec<usize>) =
+        tenants.iter().partition(|&&number| shards[0].keys("*").contains(&tenant(number)));
+    assert_eq!(shards[1].keys("*").len(), kept.len(), "no bucket is on both");
+
+    shards[0].kill();
+    assert_eq!(store.hit(&tenant(lost[0])), Err(Fault::ErrorReply));
+    assert_exact(&store, &kept, 20, 5);
+    assert_exact(&Store::connect(&envoy.address().to_string()), &kept, 25, 5);
+    shards[0].restart();
+    assert_eq!(store.used(&tenant(lost[0])), 0);
+}
+
+#[test]
+fn an_address_is_identified_anew_on_each_connection() {
+    let (plain, shards) = (RedisServer::start(), [RedisServer::start(), RedisServer::start()]);
+    let envoy = envoy_in_front_of(&shards);
+    let name = TcpProxy::start(plain.port());
+    let store = Store::connect(&name.url());
+    assert_eq!(store.partition(&tenant(0)), store.partition(&tenant(1)));
+
+    name.cut();
+    store.wait_until_open("");
+    name.retarget(envoy.address().port());
+    name.heal();
+    store.wait_until_closed();
+    assert_exact(&store, &(0..40).collect::<Vec<_>>(), 0, 5);
+    assert_eq!(shards.iter().map(|shard| shard.keys("*").len()).sum::<usize>(), 40);
+}
