@@ -1,0 +1,217 @@
+//! Builds the tree of one domain.
+
+use std::sync::Arc;
+
+use crate::bucket::{Algorithm, Limit};
+use crate::rules::canary::{Canary, Gate};
+use crate::rules::finding::Findings;
+use crate::rules::format::{Descriptor, Enforce, LimitItem, RateLimitBlock, RuleFile};
+use crate::rules::key::{self, KeySpace, TRIAL_SUFFIX};
+use crate::rules::matcher::{Matcher, RegexCache, Table, ValueIndex};
+use crate::rules::tree::{Children, Depths, Node, NodeId, Presence, Siblings, Step};
+use crate::rules::{Origin, RateLimit, Rule, period};
+
+pub struct Builder<'b> {
+    pub keys: &'b KeySpace,
+    /// Keys marked `true` are hashed in every node.
+    pub redacted: &'b Table<bool>,
+    pub calendar_month: bool,
+    pub regexes: &'b mut RegexCache,
+    pub findings: &'b mut Findings,
+    pub nodes: Vec<Node>,
+}
+
+impl Builder<'_> {
+    pub fn build(mut self, files: Vec<RuleFile>) -> (Vec<Node>, Children) {
+        let mut top = Children::default();
+        for file in files {
+            for descriptor in file.descriptors {
+                self.add(descriptor, &file.origin, &[], &mut top);
+            }
+        }
+        self.finish(&mut top);
+        (self.nodes, top)
+    }
+
+    fn add(
+        &mut self,
+        mut descriptor: Descriptor,
+        file: &Origin,
+        above: &[Arc<Step>],
+        siblings: &mut Children,
+    ) -> NodeId {
+        let id = self.nodes.len();
+        let step = Arc::new(self.step(&mut descriptor, file));
+        let siblings = (siblings.entry(step.key.as_bytes().into()))
+            .or_insert_with(|| Siblings { index: ValueIndex::default(), offers: Depths::default() });
+        if !descriptor.unclear
+            && let Err(earlier) = siblings.index.add(&step.matcher, id)
+        {
+            self.report_duplicate(&step, earlier);
+        }
+
+        let path: Arc<[_]> = above.iter().cloned().chain([step]).collect();
+        let below = std::mem::take(&mut descriptor.descriptors);
+        let node = self.node(descriptor, path.clone(), below.is_empty());
+        self.nodes.push(node);
+        let mut children = Children::default();
+        for descriptor in below {
+            let child = self.add(descriptor, file, &path, &mut children);
+            let (earlier, later) = self.nodes.split_at_mut(child);
+            earlier[id].offers |= later[0].offers;
+            earlier[id].presence.include(&later[0].presence);
+        }
+        self.finish(&mut children);
+        self.nodes[id].children = children;
+        siblings.offers |= self.nodes[id].offers;
+        id
+    }
+
+    fn report_duplicate(&mut self, step: &Step, earlier: NodeId) {
+        let earlier = self.nodes[earlier].step();
+        let is_list = |step: &Step| matches!(step.matcher, Matcher::Values(_) | Matcher::Cidr(_));
+        if is_list(step) || is_list(earlier) {
+            let message = format!("`{}` has a value that the node at {} has too", step.key, earlier.origin);
+            self.findings.error(step.origin.clone(), message, "a value belongs to one node: take it out of the other");
+        } else {
+            let message = format!("duplicate rule: `{}` is already at {}", step.label, earlier.origin);
+            let hint = "list both under one node's `limits`, such as `limits: [{rate: 10/min}, {rate: 100/hour}]`";
+            self.findings.error(step.origin.clone(), message, hint);
+        }
+    }
+
+    fn finish(&mut self, children: &mut Children) {
+        for (node, reason) in children.values_mut().flat_map(|siblings| siblings.index.finish(self.regexes)) {
+            let hint = "the syntax is RE2's, with no look-around; single quotes keep backslashes as typed";
+            self.findings.error(
+                self.nodes[node].step().origin.clone(),
+                format!("`regex` is not valid: {reason}"),
+                hint,
+            );
+        }
+    }
+
+    fn step(&self, node: &mut Descriptor, file: &Origin) -> Step {
+        let (matcher, kind) = match (node.value.take(), node.values.take(), node.regex.take(), node.cidr.take()) {
+            (Some(value), ..) => (Matcher::Value(value), ""),
+            (_, Some(values), ..) => (Matcher::Values(values), "in="),
+            (_, _, Some(pattern), _) => (Matcher::Regex(pattern), "re="),
+            (_, _, _, Some(networks)) => (Matcher::Cidr(networks), "net="),
+            _ => (Matcher::Any, ""),
+        };
+        let redact = node.redact || self.redacted.get(node.key.as_bytes()) == Some(&true);
+        let pattern = matcher.first().map(|first| kind.to_owned() + &key::part(first.as_bytes(), redact));
+        let mut label = key::part(node.key.as_bytes(), false);
+        if let Some(pattern) = &pattern {
+            label.extend([if kind.is_empty() { "=" } else { "~" }, pattern]);
+        }
+        Step {
+            origin: file.at(node.line),
+            key: std::mem::take(&mut node.key),
+            matcher,
+            label,
+            shared: pattern.filter(|_| node.share_threshold),
+            keyed: node.keyed.unwrap_or(true),
+            redact,
+            detailed_metric: node.detailed_metric,
+            value_to_metric: node.value_to_metric,
+        }
+    }
+
+    fn node(&mut self, descriptor: Descriptor, path: Arc<[Arc<Step>]>, is_leaf: bool) -> Node {
+        let depth = path.len();
+        let bit = |present: bool| u32::from(present) << (depth - 1);
+        let mut node = Node {
+            path,
+            gate: gate(descriptor.shadow_mode, descriptor.enforce, depth).unwrap_or(Gate::Enforced),
+            limits: None,
+            rate_limit: None,
+            cost: descriptor.cost,
+            on_failure: descriptor.on_failure,
+            children: Children::default(),
+            offers: Depths {
+                limits: bit(descriptor.limits.is_some()),
+                cost: bit(descriptor.cost.is_some()),
+                on_failure: bit(descriptor.on_failure.is_some()),
+                rate_limit: bit(descriptor.rate_limit.is_some()),
+            },
+            presence: Presence::NOBODY,
+        };
+        node.limits = descriptor.limits.map(|items| self.limits(items, &node));
+        node.rate_limit = descriptor.rate_limit.map(|block| {
+            let replaces = block.replaces.iter().map(|replaced| replaced.name.clone()).collect();
+            let (quota, metadata) = (descriptor.quota_mode, descriptor.metadata);
+            Box::new(RateLimit { rule: self.window(block, &node), quota, replaces, metadata })
+        });
+        node.presence = own_presence(&node, is_leaf);
+        node
+    }
+
+    fn window(&self, block: RateLimitBlock, node: &Node) -> Option<Rule> {
+        let window = period::window(block.unit?, self.calendar_month);
+        let limit = Limit::new(Algorithm::FixedWindow, block.requests_per_unit, window, None);
+        let rule = self.rule(node, block.line, limit, &key::window_segment(window), node.gate.clone());
+        Some(Rule { name: block.name, is_rate_limit: true, ..rule })
+    }
+
+    fn limits(&mut self, items: Vec<LimitItem>, node: &Node) -> Box<[Rule]> {
+        let mut rules = Vec::with_capacity(items.len());
+        for item in items {
+            let (limit, global) = (item.limit(), item.is_global());
+            let segment = key::limit_segment(&limit, item.name.as_deref());
+            let gate = gate(item.shadow_mode, item.enforce, node.path.len()).unwrap_or_else(|| node.gate.clone());
+            let rule = self.rule(node, item.line, limit, &segment, gate);
+            rules.push(Rule { name: item.name, lease: item.lease, global, ..rule });
+        }
+        for later in 1..rules.len() {
+            for earlier in 0..later {
+                match (&rules[earlier].gate, &rules[later].gate) {
+                    _ if rules[earlier].template != rules[later].template => {}
+                    (Gate::Enforced, Gate::Shadow) => rules[later].id += TRIAL_SUFFIX,
+                    (Gate::Shadow, Gate::Enforced) => rules[earlier].id += TRIAL_SUFFIX,
+                    _ => super::overlap::report_shared_key(&rules[later], &rules[earlier], self.findings),
+                }
+            }
+        }
+        rules.into()
+    }
+
+    fn rule(&self, node: &Node, line: usize, limit: Limit, segment: &str, gate: Gate) -> Rule {
+        let segments: Vec<_> = node.path.iter().enumerate().filter_map(|(entry, step)| step.segment(entry)).collect();
+        let (id, origin) = (node.id() + ":" + segment, node.step().origin.at(line));
+        Rule {
+            shadow: matches!(gate, Gate::Shadow),
+            canary_percent: if let Gate::Canary(canary) = &gate { Some(canary.percent) } else { None },
+            gate,
+            ..Rule::plain(id, origin, limit, node.path.clone(), self.keys.template(&segments, segment))
+        }
+    }
+}
+
+fn gate(shadow_mode: bool, enforce: Option<Enforce>, depth: usize) -> Option<Gate> {
+    let canary = enforce.map(|Enforce { percent, tenants }| {
+        Gate::Canary(Arc::new(Canary {
+            percent,
+            tenants: tenants.into_iter().map(String::into_bytes).collect(),
+            depth,
+        }))
+    });
+    if shadow_mode { Some(Gate::Shadow) } else { canary }
+}
+
+/// Leaves out the node's children, which widen it.
+fn own_presence(node: &Node, is_leaf: bool) -> Presence {
+    let has_settings =
+        node.cost.is_some() || node.on_failure.is_some() || node.limits.as_ref().is_some_and(|l| l.is_empty());
+    let is_bare = is_leaf && !has_settings && node.limits.is_none() && node.rate_limit.is_none();
+    let mut presence = Presence::NOBODY;
+    // In envoyproxy/ratelimit a shadow `rate_limit` hides its siblings, and so does a node with nothing in it.
+    if matches!(node.gate, Gate::Shadow) && (is_bare || node.rate_limit.is_some()) {
+        return Presence::Everyone;
+    }
+    if is_bare || has_settings || node.rate_limit.is_some() {
+        presence.admit(&node.gate);
+    }
+    node.limits().iter().for_each(|rule| presence.admit(&rule.gate));
+    presence
+}

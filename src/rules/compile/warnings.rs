@@ -1,0 +1,158 @@
+//! Looks for rules that load, but probably do not do what their author meant.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::rules::Rule;
+use crate::rules::canary::Gate;
+use crate::rules::finding::Findings;
+use crate::rules::matcher::{Matcher, is_wildcard};
+use crate::rules::tree::{Children, Node, NodeId, Presence, Siblings};
+
+/// How many less specific nodes are followed for each node.
+const MAX_FALLBACKS: usize = 8;
+
+pub fn review(nodes: &[Node], top: &Children, findings: &mut Findings) {
+    let mut tightest: HashMap<(Option<NodeId>, &str), &Rule> = HashMap::new();
+    for (node, parent) in nodes.iter().zip(parents(nodes)) {
+        if let Some(rule) = tightest_of(node).filter(|_| node.children.is_empty()) {
+            let known = tightest.entry((parent, &node.step().key)).or_insert(rule);
+            *known = tighter(Some(known), Some(rule)).unwrap_or(rule);
+        }
+    }
+
+    let mut contexts: Vec<Context<'_>> = Vec::with_capacity(nodes.len());
+    for ((id, node), parent) in nodes.iter().enumerate().zip(parents(nodes)) {
+        let key = node.step().key.as_bytes();
+        let above = parent.map(|parent| &contexts[parent]);
+        let Some(siblings) = parent.map_or(top, |parent| &nodes[parent].children).get(key) else { return };
+        let cousins =
+            above.into_iter().flat_map(|above| &above.fallbacks).filter_map(|&id| nodes[id].children.get(key));
+        let fallbacks = fallbacks(id, node, siblings, cousins);
+        let overridden = fallbacks.iter().map(|&id| &nodes[id]).find(|other| other.limits.is_some());
+        let applying = if node.limits.is_some() { Some(node) } else { overridden };
+        let on_path = tighter(above.and_then(|above| above.tightest), applying.and_then(tightest_of));
+        let cost = node.cost.or(above.and_then(|above| above.cost));
+
+        warn_if_hidden(id, nodes, siblings, findings);
+        warn_of_dropped_names(node, overridden, findings);
+        // An inherited cost has been held against the limits above already.
+        let charged = if node.cost.is_some() { on_path } else { tightest_of(node) };
+        warn_if_too_costly(node, cost, charged, findings);
+
+        // Callers of a more specific sibling with no children reach this node's children with that sibling's limits.
+        let is_default = matches!(node.step().matcher, Matcher::Any);
+        let of_siblings = tightest.get(&(parent, &node.step().key)).copied().filter(|_| is_default);
+        contexts.push(Context { fallbacks, cost, tightest: tighter(on_path, of_siblings) });
+    }
+    warn_of_unknown_replaces(nodes, findings);
+}
+
+/// What a node hands down to its children.
+struct Context<'r> {
+    /// Less specific nodes that match all that it does, most specific first.
+    fallbacks: Vec<NodeId>,
+    cost: Option<u64>,
+    tightest: Option<&'r Rule>,
+}
+
+fn parents(nodes: &[Node]) -> impl Iterator<Item = Option<NodeId>> {
+    let mut ancestors = Vec::new();
+    nodes.iter().enumerate().map(move |(id, node)| {
+        ancestors.truncate(node.path.len() - 1);
+        let parent = ancestors.last().copied();
+        ancestors.push(id);
+        parent
+    })
+}
+
+fn fallbacks<'s>(
+    id: NodeId,
+    node: &Node,
+    siblings: &'s Siblings,
+    cousins: impl Iterator<Item = &'s Siblings>,
+) -> Vec<NodeId> {
+    let value = node.step().matcher.values().first();
+    let is_exact = value.is_some_and(|value| !is_wildcard(value));
+    let mut found = Vec::new();
+    for index in [siblings].into_iter().chain(cousins).map(|group| &group.index) {
+        found.extend(value.and_then(|value| index.exact(value.as_bytes())));
+        found.extend(value.into_iter().flat_map(|value| index.covering(value)).filter(|&other| is_exact || other > id));
+        found.extend(index.any());
+    }
+    found.retain(|&other| other != id);
+    found.truncate(MAX_FALLBACKS);
+    found
+}
+
+fn warn_if_hidden(id: NodeId, nodes: &[Node], siblings: &Siblings, findings: &mut Findings) {
+    let node = &nodes[id];
+    let (pattern, comes_last) = match &node.step().matcher {
+        Matcher::Value(value) if is_wildcard(value) => (value.as_str(), false),
+        Matcher::Value(_) | Matcher::Values(_) => return,
+        _ => ("*", true),
+    };
+    let has_enforced_limits = |node: &Node| match node.limits.as_deref() {
+        Some([]) => matches!(node.gate, Gate::Enforced),
+        _ => node.limits().iter().any(|rule| matches!(rule.gate, Gate::Enforced)),
+    };
+    let hides = |other: &&Node| {
+        node.offers.rate_limit != 0 && matches!(other.presence, Presence::Everyone)
+            || node.limits.is_some() && has_enforced_limits(other)
+    };
+    let earlier = siblings.index.covering(pattern).into_iter().filter(|&other| comes_last || other < id);
+    if let Some(other) = earlier.map(|other| &nodes[other]).find(hides) {
+        let message =
+            format!("this rule can never match: the wildcard at {} takes all its values", other.step().origin);
+        let hint = match comes_last {
+            true => "wildcards are tried before `regex`, `cidr` and a key alone; remove `value: '*'` from the other",
+            false => "wildcards are tried in file order, so put the narrower one first",
+        };
+        findings.warn(node.step().origin.clone(), message, hint);
+    }
+}
+
+fn warn_of_dropped_names(node: &Node, overridden: Option<&Node>, findings: &mut Findings) {
+    // An empty list is an exemption, which drops them on purpose.
+    if node.limits().is_empty() {
+        return;
+    }
+    for rule in overridden.into_iter().flat_map(Node::limits).filter(|rule| !rule.shadow) {
+        if let Some(name) = rule.name.as_ref().filter(|_| !node.limits().iter().any(|own| own.name == rule.name)) {
+            let message = format!("these limits replace those at {}, and drop the one named `{name}`", rule.origin);
+            findings.warn(
+                node.step().origin.clone(),
+                message,
+                format!("repeat `{name}` here if it should still apply"),
+            );
+        }
+    }
+}
+
+fn warn_if_too_costly(node: &Node, cost: Option<u64>, rule: Option<&Rule>, findings: &mut Findings) {
+    if let Some((cost, rule)) = cost.zip(rule).filter(|(cost, rule)| *cost > rule.limit.capacity()) {
+        let capacity = rule.limit.capacity();
+        let message = format!("a cost of {cost} can never fit the limit at {}, which holds {capacity}", rule.origin);
+        findings.warn(node.step().origin.clone(), message, "lower the cost, or raise that limit's burst or count");
+    }
+}
+
+fn warn_of_unknown_replaces(nodes: &[Node], findings: &mut Findings) {
+    let names: HashSet<_> = nodes.iter().filter_map(|node| node.window()?.name.as_ref()).collect();
+    for node in nodes {
+        let replaced = node.rate_limit.iter().flat_map(|rate_limit| &rate_limit.replaces);
+        for name in replaced.filter(|name| !names.contains(name)) {
+            let message = format!("no counting rate_limit is named `{name}`, so `replaces` drops nothing");
+            findings.warn(node.step().origin.clone(), message, "check the spelling; `limits` cannot be replaced");
+        }
+    }
+}
+
+/// Leaves out limits that block on purpose, and those that may run into debt.
+fn tightest_of(node: &Node) -> Option<&Rule> {
+    let bounded = node.limits().iter().filter(|rule| rule.limit.capacity() > 0 && !rule.limit.allows_debt());
+    bounded.min_by_key(|rule| rule.limit.capacity())
+}
+
+fn tighter<'r>(a: Option<&'r Rule>, b: Option<&'r Rule>) -> Option<&'r Rule> {
+    a.into_iter().chain(b).min_by_key(|rule| rule.limit.capacity())
+}

@@ -1,0 +1,57 @@
+//! The JSON Schema of rule files, and the forms that their scalars take in it.
+
+use std::borrow::Cow;
+
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+
+use super::limit::ALGORITHMS;
+use super::types::RuleFile;
+use crate::rules::period::UNITS;
+
+/// Draft 7, which every editor reads.
+pub fn json_schema() -> serde_json::Value {
+    SchemaSettings::draft07().into_generator().into_root_schema_for::<RuleFile>().to_value()
+}
+
+macro_rules! scalars {
+    ($($name:ident => $schema:tt)*) => {$(
+        pub struct $name;
+
+        impl JsonSchema for $name {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    )*};
+}
+
+scalars! {
+    Text => {"type": ["string", "number", "boolean"]}
+    Count => {"type": ["integer", "string"], "minimum": 0, "pattern": "^[0-9][0-9_]*$"}
+    Flag => {"type": ["boolean", "string"], "pattern": any_case(["true", "false", "yes", "no", "on", "off", "y", "n"])}
+    Networks => {"type": ["string", "array"], "items": {"type": "string"}, "minItems": 1}
+    RateText => {"type": "string", "pattern": "^[0-9][0-9_]* *(/|[Pp][Ee][Rr] ) *[0-9]* *[A-Za-z]+$"}
+    PeriodText => {"type": "string", "pattern": "^[0-9]* *[A-Za-z]+$"}
+    AlgorithmName => {"type": "string", "enum": ALGORITHMS.map(|algorithm| algorithm.name())}
+    UnitName => {
+        "type": "string",
+        "pattern": any_case(UNITS.map(|(name, _)| name).into_iter().chain(["unknown", ""])),
+        "examples": UNITS.map(|(name, _)| name),
+    }
+}
+
+/// The patterns of JSON Schema have no flag for this.
+fn any_case<'w>(words: impl IntoIterator<Item = &'w str>) -> String {
+    let either = |letter: char| format!("[{letter}{}]", letter.to_ascii_uppercase());
+    let words: Vec<String> = words.into_iter().map(|word| word.chars().map(either).collect()).collect();
+    format!("^({})$", words.join("|"))
+}

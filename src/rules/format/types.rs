@@ -1,0 +1,196 @@
+//! What a rule file says. The comments on fields are the descriptions in the JSON Schema.
+
+use ipnet::IpNet;
+use schemars::JsonSchema;
+
+use super::schema::{AlgorithmName, Count, Flag, Networks, PeriodText, RateText, Text, UnitName};
+use crate::bucket::{Algorithm, Period};
+use crate::rules::{Mode, Origin, Policy};
+
+/// The rate limits of one domain.
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields, title = "tidegate rules")]
+pub struct RuleFile {
+    #[schemars(skip)]
+    pub origin: Origin,
+    #[schemars(skip)]
+    pub digest: u64,
+    /// The `domain` of Envoy's rate limit filter.
+    #[schemars(with = "Text")]
+    pub domain: String,
+    /// Has no effect. Envoy Gateway writes it.
+    #[schemars(with = "Option<Text>")]
+    pub name: Option<String>,
+    /// Reported with every decision, so that a rollout can be followed.
+    #[schemars(with = "Option<Count>")]
+    pub version: Option<u64>,
+    /// `shadow` decides as usual and then answers OK; `off` answers OK at once.
+    pub mode: Option<Mode>,
+    /// How to answer when the store fails, unless a node says otherwise.
+    pub on_failure: Option<Policy>,
+    /// The entry that names the tenant. Default: `tenant`.
+    #[schemars(with = "Option<Text>")]
+    pub tenant_key: Option<String>,
+    /// The entry that `route_id` of /v1/check becomes. Default: `route`.
+    #[schemars(with = "Option<Text>")]
+    pub route_key: Option<String>,
+    /// The nodes for a descriptor's first entry.
+    #[schemars(with = "Option<Vec<Descriptor>>")]
+    pub descriptors: Vec<Descriptor>,
+}
+
+/// A node: it matches one entry of a descriptor.
+#[derive(Default, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Descriptor {
+    #[schemars(skip)]
+    pub line: usize,
+    /// Whether an error has left it unclear which values it is for.
+    #[schemars(skip)]
+    pub unclear: bool,
+    /// The entry's key. With no `value`, `values`, `regex` or `cidr`, any value matches.
+    #[schemars(with = "Text")]
+    pub key: String,
+    /// One value; `*` stands for any text.
+    #[schemars(with = "Option<Text>")]
+    pub value: Option<String>,
+    /// Several values; `*` stands for any text.
+    #[schemars(with = "Option<Vec<Text>>")]
+    pub values: Option<Vec<String>>,
+    /// A regular expression that the whole value must match.
+    #[schemars(with = "Option<Text>")]
+    pub regex: Option<String>,
+    /// One or more IPv4 or IPv6 ranges.
+    #[schemars(with = "Option<Networks>")]
+    pub cidr: Option<Vec<IpNet>>,
+    /// Limits for every descriptor that passes through this node. `[]` exempts from those of less specific nodes.
+    pub limits: Option<Vec<LimitItem>>,
+    /// One fixed window for descriptors that end at this node, as in envoyproxy/ratelimit.
+    pub rate_limit: Option<RateLimitBlock>,
+    /// Tokens that a hit takes from each of the descriptor's `limits`. Default: 1.
+    #[schemars(with = "Option<Count>")]
+    pub cost: Option<u64>,
+    /// How to answer when the store fails.
+    pub on_failure: Option<Policy>,
+    /// With `false`, the entry picks the rule but is no part of any bucket's identity.
+    #[schemars(with = "Option<Flag>")]
+    pub keyed: Option<bool>,
+    /// All matching values share one bucket.
+    #[schemars(with = "Option<Flag>")]
+    pub share_threshold: bool,
+    /// Hash this key's values wherever they are stored or shown.
+    #[schemars(with = "Option<Flag>")]
+    pub redact: bool,
+    /// Count this node's limits, but refuse nothing.
+    #[schemars(with = "Option<Flag>")]
+    pub shadow_mode: bool,
+    /// Enforce this node for some tenants, and keep it in shadow for the others.
+    pub enforce: Option<Enforce>,
+    /// Refuse on this `rate_limit` only when every quota of the request is spent.
+    #[schemars(with = "Option<Flag>")]
+    pub quota_mode: bool,
+    /// Returned as dynamic metadata when this `rate_limit` passes.
+    pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
+    /// Put the values of all entries in this node's metrics.
+    #[schemars(with = "Option<Flag>")]
+    pub detailed_metric: bool,
+    /// Put this entry's value in the metrics of this node and those below it.
+    #[schemars(with = "Option<Flag>")]
+    pub value_to_metric: bool,
+    /// The nodes for the next entry.
+    #[schemars(with = "Option<Vec<Descriptor>>")]
+    pub descriptors: Vec<Descriptor>,
+}
+
+/// A `rate`, or a number of `concurrent` requests.
+#[derive(Default, JsonSchema)]
+#[schemars(deny_unknown_fields, rename = "Limit")]
+#[schemars(extend("oneOf" = [{"required": ["rate"]}, {"required": ["concurrent"]}]))]
+pub struct LimitItem {
+    #[schemars(skip)]
+    pub line: usize,
+    /// COUNT/PERIOD, such as `100/s`, `5/15min` or `10 per minute`.
+    #[schemars(with = "Option<RateText>")]
+    pub rate: Option<(u64, Period)>,
+    /// The most that a token or leaky bucket admits at once. Default: COUNT, and 1 for a leaky bucket.
+    #[schemars(with = "Option<Count>")]
+    pub burst: Option<u64>,
+    /// Default: `token_bucket`.
+    #[schemars(with = "Option<AlgorithmName>")]
+    pub algorithm: Option<Algorithm>,
+    /// How many requests may be in flight.
+    #[schemars(with = "Option<Count>")]
+    pub concurrent: Option<u64>,
+    /// When a `concurrent` slot that was never freed expires. Default: `1min`.
+    #[schemars(with = "Option<PeriodText>")]
+    pub timeout: Option<Period>,
+    /// Shown to clients, and names the bucket in place of the period.
+    #[schemars(with = "Option<Text>")]
+    pub name: Option<String>,
+    /// `after` is for usage that is known only afterwards, such as LLM tokens.
+    pub charge: Option<ChargeTime>,
+    /// Count, but refuse nothing.
+    #[schemars(with = "Option<Flag>")]
+    pub shadow_mode: bool,
+    /// Enforce for some tenants, and keep in shadow for the others.
+    pub enforce: Option<Enforce>,
+    /// Serve a hot token bucket from tokens leased to each replica.
+    #[schemars(with = "Option<Flag>")]
+    pub lease: bool,
+    /// `global` makes one token bucket of all regions'.
+    pub scope: Option<Scope>,
+}
+
+#[derive(Default, JsonSchema)]
+#[schemars(deny_unknown_fields, rename = "RateLimit")]
+pub struct RateLimitBlock {
+    #[schemars(skip)]
+    pub line: usize,
+    /// The window: second, minute, hour, day, week, month or year.
+    #[schemars(with = "Option<UnitName>")]
+    pub unit: Option<Period>,
+    /// Hits admitted in a window. Default: 0, which refuses all.
+    #[schemars(with = "Option<Count>")]
+    pub requests_per_unit: u64,
+    /// Admit everything, and count nothing.
+    #[schemars(with = "Option<Flag>")]
+    pub unlimited: bool,
+    /// Shown to clients, and the target of `replaces`.
+    #[schemars(with = "Option<Text>")]
+    pub name: Option<String>,
+    /// Other `rate_limit`s that a request matching this one is not held to.
+    #[schemars(with = "Option<Vec<Replaced>>")]
+    pub replaces: Vec<Replaced>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Replaced {
+    #[schemars(with = "Text")]
+    pub name: String,
+}
+
+#[derive(Default, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Enforce {
+    /// A stable share of the tenants, contained in every larger one. Default: 0.
+    #[schemars(with = "Option<f64>", range(min = 0, max = 100))]
+    pub percent: f64,
+    /// Tenants that are enforced whatever the percentage.
+    #[schemars(with = "Option<Vec<Text>>")]
+    pub tenants: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, JsonSchema, clap::ValueEnum)]
+#[schemars(rename_all = "lowercase")]
+pub enum ChargeTime {
+    Before,
+    After,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, JsonSchema, clap::ValueEnum)]
+#[schemars(rename_all = "lowercase")]
+pub enum Scope {
+    Regional,
+    Global,
+}

@@ -1,0 +1,210 @@
+//! Bucket keys: `PREFIXrl:{TENANT}:DOMAIN:key=value:LIMIT`.
+//!
+//! Every separator is escaped inside the parts, so two buckets never share a key.
+
+use std::fmt::Write;
+
+use bytes::BytesMut;
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use sha2::{Digest, Sha256};
+use smallvec::SmallVec;
+
+use super::{Entry, period};
+use crate::bucket::{Algorithm, Key, Limit, Period};
+
+const MAX_PLAIN_BYTES: usize = 64;
+/// Ends the key of a trial that would otherwise touch another limit's bucket.
+pub(super) const TRIAL_SUFFIX: &str = "!shadow";
+/// Stands for an empty tenant or entry key. No escaped text is a lone `%`.
+const EMPTY: &str = "%";
+
+const IN_PREFIX: &AsciiSet = &CONTROLS.add(b' ').add(b'{').add(b'}');
+const IN_PART: &AsciiSet = &IN_PREFIX.add(b'%').add(b':').add(b'=').add(b'~').add(b'#');
+/// A name ends its key, where `!` starts a suffix.
+const IN_NAME: &AsciiSet = &IN_PART.add(b'!');
+
+pub(super) fn prefix(cache_key_prefix: &str) -> String {
+    format!("{}rl:", percent_encode(cache_key_prefix.as_bytes(), IN_PREFIX))
+}
+
+/// `#` and the first 128 bits of the SHA-256.
+pub(super) fn hashed(value: &[u8]) -> String {
+    let mut text = String::with_capacity(33);
+    write_hash(value, &mut |piece| text.push_str(piece));
+    text
+}
+
+/// A value as it stands in a key.
+pub(super) fn part(value: &[u8], redact: bool) -> String {
+    let mut text = String::new();
+    write_part(value, redact, |piece| text.push_str(piece));
+    text
+}
+
+#[inline]
+fn write_part(value: &[u8], redact: bool, mut write: impl FnMut(&str)) {
+    if redact || value.len() > MAX_PLAIN_BYTES {
+        write_hash(value, &mut write);
+    } else {
+        percent_encode(value, IN_PART).for_each(write);
+    }
+}
+
+fn write_hash(value: &[u8], write: &mut impl FnMut(&str)) {
+    let mut text = [b'#'; 33];
+    for (digits, byte) in text[1..].chunks_exact_mut(2).zip(Sha256::digest(value)) {
+        digits.copy_from_slice(&[byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
+    }
+    write(&String::from_utf8_lossy(&text));
+}
+
+/// The last segment for an item of `limits`. It has no count in it, so that an edited limit keeps its state.
+pub(super) fn limit_segment(limit: &Limit, name: Option<&str>) -> String {
+    let (algorithm, length) = (limit.algorithm(), Period::Micros(limit.period().micros()));
+    let (code, period) = match algorithm {
+        Algorithm::TokenBucket | Algorithm::Pool => ("tb", Some(length)),
+        Algorithm::LeakyBucket => ("lb", Some(length)),
+        Algorithm::FixedWindow => ("fw", Some(limit.period())),
+        Algorithm::SlidingWindow => ("sw", Some(length)),
+        Algorithm::SlidingLog => ("sl", Some(length)),
+        Algorithm::Concurrent => ("cc", None),
+    };
+    match (name, period) {
+        (Some(name), _) => format!("{code}@{}", percent_encode(name.as_bytes(), IN_NAME)),
+        (None, Some(period)) => format!("{code}/{}", period::canonical(period)),
+        (None, None) => code.into(),
+    }
+}
+
+/// The last segment for a `rate_limit`, and for an override of it.
+pub(super) fn window_segment(window: Period) -> String {
+    format!("rl/{}", period::canonical(window))
+}
+
+/// An entry that is part of a bucket's identity.
+pub(super) struct Segment<'a> {
+    /// Its position in the descriptor.
+    pub entry: usize,
+    pub key: &'a [u8],
+    /// What stands for every value under `share_threshold`, escaped.
+    pub shared: Option<&'a str>,
+    pub redact: bool,
+}
+
+/// What all the keys of a domain have in common.
+pub(super) struct KeySpace {
+    prefix: String,
+    domain: String,
+    tenant_key: String,
+}
+
+/// A key with holes for a descriptor's values.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Template {
+    text: String,
+    holes: SmallVec<[Hole; 2]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Hole {
+    offset: usize,
+    entry: usize,
+    redact: bool,
+    is_tag: bool,
+}
+
+impl KeySpace {
+    pub fn new(prefix: &str, domain: &str, tenant_key: &str) -> KeySpace {
+        let domain = percent_encode(domain.as_bytes(), IN_PART).to_string();
+        KeySpace { prefix: prefix.into(), domain, tenant_key: tenant_key.into() }
+    }
+
+    pub fn template(&self, segments: &[Segment<'_>], limit: &str) -> Template {
+        let mut key = Template { text: String::with_capacity(64), holes: SmallVec::new() };
+        key.text.extend([&self.prefix, "{"]);
+        let tenant = segments.iter().position(|segment| segment.key == self.tenant_key.as_bytes());
+        match tenant.map(|position| &segments[position]) {
+            Some(tenant) if tenant.shared.is_some() => key.push_segment(tenant),
+            Some(tenant) => key.push_hole(tenant, true),
+            None if segments.is_empty() => key.text.push('='),
+            None => {
+                for segment in segments {
+                    key.push_segment(segment);
+                    key.text.push(':');
+                }
+                key.text.pop();
+            }
+        }
+        key.text.extend(["}:", &self.domain, ":"]);
+        if let Some(tenant) = tenant {
+            for (position, segment) in segments.iter().enumerate() {
+                match position {
+                    0 if tenant == 0 => continue,
+                    _ if position == tenant => key.push_name(segment),
+                    _ => key.push_segment(segment),
+                }
+                key.text.push(':');
+            }
+        }
+        key.text.push_str(limit);
+        key
+    }
+}
+
+impl Template {
+    /// Writes the key to the empty `arena`, and splits it off.
+    #[inline]
+    pub fn fill(&self, entries: &[Entry<'_>], suffix: Option<&str>, arena: &mut BytesMut) -> Key {
+        let text = self.text.as_bytes();
+        let mut written = 0;
+        for hole in &self.holes {
+            arena.extend_from_slice(&text[written..hole.offset]);
+            written = hole.offset;
+            match entries[hole.entry].value {
+                [] if hole.is_tag && !hole.redact => arena.extend_from_slice(EMPTY.as_bytes()),
+                value => write_part(value, hole.redact, |piece| arena.extend_from_slice(piece.as_bytes())),
+            }
+        }
+        arena.extend_from_slice(&text[written..]);
+        if let Some(suffix) = suffix {
+            arena.extend_from_slice(suffix.as_bytes());
+        }
+        Key(arena.split().freeze())
+    }
+
+    /// The same text for any two templates that can give the same key.
+    pub fn outline(&self) -> String {
+        let mut outline = self.text.clone();
+        for hole in &self.holes {
+            let _ = write!(outline, " {}", hole.offset);
+        }
+        outline
+    }
+
+    /// The positions of the entries whose values fill the holes.
+    pub fn entries(&self) -> impl Iterator<Item = usize> {
+        self.holes.iter().map(|hole| hole.entry)
+    }
+
+    fn push_name(&mut self, segment: &Segment<'_>) {
+        match segment.key {
+            [] => self.text.push_str(EMPTY),
+            key => write_part(key, false, |piece| self.text.push_str(piece)),
+        }
+    }
+
+    fn push_segment(&mut self, segment: &Segment<'_>) {
+        self.push_name(segment);
+        match segment.shared {
+            Some(pattern) => self.text.extend(["~", pattern]),
+            None => {
+                self.text.push('=');
+                self.push_hole(segment, false);
+            }
+        }
+    }
+
+    fn push_hole(&mut self, segment: &Segment<'_>, is_tag: bool) {
+        self.holes.push(Hole { offset: self.text.len(), entry: segment.entry, redact: segment.redact, is_tag });
+    }
+}

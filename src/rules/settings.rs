@@ -1,0 +1,98 @@
+//! Where the rules are, and the settings that change how they are read.
+
+use std::path::PathBuf;
+
+use clap::ArgAction;
+
+use super::files::Location;
+use crate::settings::parse::boolean;
+
+const DEFAULT_FOLDER: &str = "config";
+const DEFAULT_RUNTIME_ROOT: &str = "/srv/runtime_data/current";
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Rules")]
+pub struct RuleSettings {
+    /// A rule file, or a folder of them [default: the RUNTIME_* folder if one is set, else config]
+    #[arg(long, env = "RULES", value_name = "PATH")]
+    pub rules: Option<PathBuf>,
+
+    /// Without --rules, rules are read from ROOT/SUBDIRECTORY/APPDIRECTORY [default: /srv/runtime_data/current]
+    #[arg(long, env = "RUNTIME_ROOT", value_name = "ROOT")]
+    pub runtime_root: Option<String>,
+
+    /// See --runtime-root
+    #[arg(long, env = "RUNTIME_SUBDIRECTORY", value_name = "SUBDIRECTORY")]
+    pub runtime_subdirectory: Option<String>,
+
+    /// See --runtime-root [default: config]
+    #[arg(long, env = "RUNTIME_APPDIRECTORY", value_name = "APPDIRECTORY")]
+    pub runtime_appdirectory: Option<String>,
+
+    /// Also read files such as config.yaml beside the RUNTIME_* folder. Edits are noticed either way
+    #[arg(long, env = "RUNTIME_WATCH_ROOT", value_name = "BOOL", value_parser = boolean, action = ArgAction::Set)]
+    #[arg(default_value_t = true)]
+    pub runtime_watch_root: bool,
+
+    /// Let several files add rules to one domain
+    #[arg(long, env = "MERGE_DOMAIN_CONFIG", value_parser = boolean)]
+    pub merge_domain_config: bool,
+
+    /// Text put before every Redis key
+    #[arg(long, env = "CACHE_KEY_PREFIX", value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub cache_key_prefix: String,
+
+    /// Make a rate_limit's month the UTC calendar month, not 30 days
+    #[arg(long, env = "USE_CALENDAR_MONTH_RATE_LIMIT", value_parser = boolean)]
+    pub use_calendar_month_rate_limit: bool,
+}
+
+impl Default for RuleSettings {
+    fn default() -> Self {
+        RuleSettings {
+            rules: None,
+            runtime_root: None,
+            runtime_subdirectory: None,
+            runtime_appdirectory: None,
+            runtime_watch_root: true,
+            merge_domain_config: false,
+            cache_key_prefix: String::new(),
+            use_calendar_month_rate_limit: false,
+        }
+    }
+}
+
+impl RuleSettings {
+    /// The file or folder that holds the rules.
+    pub fn path(&self) -> PathBuf {
+        self.location().path
+    }
+
+    pub(super) fn location(&self) -> Location {
+        let parts = [&self.runtime_root, &self.runtime_subdirectory, &self.runtime_appdirectory]
+            .map(|part| part.as_deref().filter(|part| !part.is_empty()));
+        match (&self.rules, parts) {
+            (Some(path), _) => Location { path: path.clone(), with_namesakes: false },
+            (None, [None, None, None]) => Location { path: DEFAULT_FOLDER.into(), with_namesakes: false },
+            (None, [root, subdirectory, folder]) => {
+                let mut path = PathBuf::from(root.unwrap_or(DEFAULT_RUNTIME_ROOT));
+                // Go joins a part that starts with a slash, where `push` would start afresh.
+                for part in [subdirectory.unwrap_or(""), folder.unwrap_or(DEFAULT_FOLDER)] {
+                    path.push(part.trim_matches('/'));
+                }
+                Location { path, with_namesakes: self.runtime_watch_root }
+            }
+        }
+    }
+}
+
+/// What the rest of the configuration offers to rules.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// Without it, `scope: global` is a load error.
+    pub global_redis: bool,
+}
+
+impl Capabilities {
+    pub const ALL: Capabilities = Capabilities { global_redis: true };
+}
