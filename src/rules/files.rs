@@ -47,7 +47,10 @@ pub(super) struct Source {
 
 /// Changes whenever a file is written, replaced, added or removed.
 #[derive(PartialEq, Eq)]
-pub(super) struct Stamp(Result<Vec<(Listed, Option<[i64; 4]>)>, LoadError>);
+pub(super) struct Stamp(Result<Vec<(Listed, Option<Version>)>, LoadError>);
+
+/// A file's inode, length and time of change.
+type Version = (u64, u64, i64, i64);
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Listed {
@@ -76,7 +79,7 @@ impl Location {
     pub fn stamp(&self) -> Stamp {
         let stamped = |file: Listed| {
             let facts = fs::metadata(&file.actual).ok();
-            (file, facts.map(|facts| [facts.ino() as i64, facts.len() as i64, facts.ctime(), facts.ctime_nsec()]))
+            (file, facts.map(|facts| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec())))
         };
         Stamp(self.list().map(|files| files.into_iter().map(stamped).collect()))
     }
