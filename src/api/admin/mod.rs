@@ -1,26 +1,112 @@
 //! The admin port: the API behind the operator's commands, the status page and `/rlconfig`.
 
+mod call;
+mod guard;
+mod operator;
+pub mod reports;
 mod settings;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::Full;
+use http::header::{self, HeaderName, HeaderValue};
+use http::{Method, StatusCode};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::Incoming;
 
+pub use self::call::{Call, DEFAULT_ROWS, Failure, Target, TargetEntry, Turn};
+use self::guard::Guard;
+pub use self::operator::Operator;
 pub use self::settings::AdminSettings;
+use super::http::Response;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter};
 
+const MAX_BODY_BYTES: usize = 64 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The page holds no data, so it needs no token: it asks for one.
+const ASSETS: [(&str, &str, &str); 6] = [
+    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
+    ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
+    ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+    ("/main.js", "text/javascript; charset=utf-8", include_str!("page/main.js")),
+    ("/views.js", "text/javascript; charset=utf-8", include_str!("page/views.js")),
+    ("/draw.js", "text/javascript; charset=utf-8", include_str!("page/draw.js")),
+];
+
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+const HEADERS: [(HeaderName, &str); 5] = [
+    (header::CONTENT_SECURITY_POLICY, POLICY),
+    (header::X_FRAME_OPTIONS, "DENY"),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::CACHE_CONTROL, "no-store"),
+    (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
+];
+
 /// Lives on the control thread, with a limiter of its own.
-pub struct Admin {}
+pub struct Admin {
+    guard: Guard,
+    engine: Arc<Engine>,
+    operator: Operator,
+}
 
 impl Admin {
-    pub fn new(_settings: &AdminSettings, _engine: Arc<Engine>, _fleet: Fleet, _limiter: Rc<Limiter>) -> Rc<Admin> {
-        Rc::new(Admin {})
+    pub fn new(settings: &AdminSettings, engine: Arc<Engine>, fleet: Fleet, limiter: Rc<Limiter>) -> Rc<Admin> {
+        let operator = Operator::new(engine.clone(), fleet, limiter);
+        Rc::new(Admin { guard: Guard::new(settings.token()), engine, operator })
     }
 
-    pub async fn handle(&self, _request: http::Request<hyper::body::Incoming>) -> http::Response<Full<Bytes>> {
-        todo!()
+    pub async fn handle(&self, request: http::Request<Incoming>) -> Response {
+        let mut response = self.route(request).await.unwrap_or_else(|failure| {
+            let mut response = json(&serde_json::json!({ "error": failure.message }));
+            *response.status_mut() = failure.status;
+            if failure.status == StatusCode::UNAUTHORIZED {
+                response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            }
+            response
+        });
+        response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
     }
+
+    async fn route(&self, request: http::Request<Incoming>) -> Result<Response, Failure> {
+        let (head, body) = request.into_parts();
+        self.guard.check_host(&head)?;
+        let asset = ASSETS.into_iter().find(|(path, ..)| *path == head.uri.path());
+        if let (&Method::GET | &Method::HEAD, Some((_, content_type, text))) = (&head.method, asset) {
+            return Ok(respond(content_type, text));
+        }
+        self.guard.check_caller(&head)?;
+        if head.method == Method::GET && head.uri.path() == "/rlconfig" {
+            return Ok(respond("text/plain; charset=utf-8", self.engine.rules.current().dump()));
+        }
+        let call = Call::from_http(&head.method, &head.uri, &read(body).await?)?;
+        Ok(json(&self.operator.run(call).await?))
+    }
+}
+
+async fn read(body: Incoming) -> Result<Bytes, Failure> {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Failure::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("a body may be at most {} KiB", MAX_BODY_BYTES >> 10),
+        )),
+        Ok(Err(_)) => Err(Failure::bad_request("the request's body broke off")),
+        Err(_) => Err(Failure::new(StatusCode::REQUEST_TIMEOUT, format!("a body must arrive within {BODY_TIMEOUT:?}"))),
+    }
+}
+
+fn json(value: &impl serde::Serialize) -> Response {
+    respond("application/json", serde_json::to_vec(value).expect("every key is a string"))
+}
+
+fn respond(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
 }

@@ -1,0 +1,80 @@
+//! Who may use the admin API. Loopback alone is not enough, since any site's page runs in a browser on loopback.
+
+use std::net::IpAddr;
+
+use http::header::{AUTHORIZATION, AsHeaderName, CONTENT_TYPE, HOST, ORIGIN};
+use http::request::Parts;
+use http::uri::Authority;
+use http::{Method, StatusCode};
+use subtle::ConstantTimeEq;
+
+use super::Failure;
+
+pub(super) struct Guard {
+    token: Option<String>,
+}
+
+impl Guard {
+    pub fn new(token: Option<&str>) -> Guard {
+        Guard { token: token.map(str::to_owned) }
+    }
+
+    /// A site that points its own name at 127.0.0.1 becomes same-origin with this port, but still sends that name.
+    /// With a token any name will do, because such a site does not have the token.
+    pub fn check_host(&self, request: &Parts) -> Result<(), Failure> {
+        if self.token.is_some() || authority(request).is_some_and(|authority| is_loopback(authority.host())) {
+            return Ok(());
+        }
+        Err(forbidden("without ADMIN_TOKEN, the admin port answers only to localhost or a loopback address"))
+    }
+
+    pub fn check_caller(&self, request: &Parts) -> Result<(), Failure> {
+        if !is_same_origin(request) {
+            return Err(forbidden("the admin API does not answer pages of other sites"));
+        }
+        if let Some(token) = &self.token {
+            let credentials = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
+            let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+            if !given.is_some_and(|(_, given)| given.trim().as_bytes().ct_eq(token.as_bytes()).into()) {
+                return Err(Failure::new(
+                    StatusCode::UNAUTHORIZED,
+                    "the admin token (ADMIN_TOKEN) is missing or wrong",
+                ));
+            }
+        }
+        // Another site cannot send this type without a preflight, which is never granted.
+        let media_type = header(request, CONTENT_TYPE).and_then(|value| value.split(';').next()).unwrap_or_default();
+        if request.method == Method::POST && !media_type.trim().eq_ignore_ascii_case("application/json") {
+            return Err(Failure::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send Content-Type: application/json"));
+        }
+        Ok(())
+    }
+}
+
+fn is_same_origin(request: &Parts) -> bool {
+    // The browser's own verdict also holds behind a proxy that rewrites Host.
+    if let Some(site) = request.headers.get("sec-fetch-site") {
+        return site == "same-origin" || site == "none";
+    }
+    let Some(origin) = request.headers.get(ORIGIN) else { return true };
+    let origin = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+    origin.zip(authority(request)).is_some_and(|((_, origin), own)| own == origin)
+}
+
+/// HTTP/2 has it in the URI.
+fn authority(request: &Parts) -> Option<Authority> {
+    request.uri.authority().cloned().or_else(|| header(request, HOST)?.parse().ok())
+}
+
+fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+fn header(request: &Parts, name: impl AsHeaderName) -> Option<&str> {
+    request.headers.get(name)?.to_str().ok()
+}
+
+fn forbidden(message: &str) -> Failure {
+    Failure::new(StatusCode::FORBIDDEN, message)
+}
