@@ -32,13 +32,13 @@ pub struct Histograms {
 }
 
 impl Histograms {
-    pub fn new(providers: &[SdkMeterProvider]) -> Histograms {
+    pub fn new(providers: &[&SdkMeterProvider]) -> Histograms {
         let define = |name: &'static str, unit: &'static str, bounds: &[f64], help: &'static str| -> Instances {
             let build = |provider: &SdkMeterProvider| {
                 let meter = provider.meter(SCOPE);
                 meter.f64_histogram(name).with_unit(unit).with_description(help).with_boundaries(bounds.into()).build()
             };
-            providers.iter().map(build).collect()
+            providers.iter().copied().map(build).collect()
         };
         Histograms {
             decision: define(DECISION_DURATION, "s", CALL_SECONDS, "Time to decide a call, the store included"),

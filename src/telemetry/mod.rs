@@ -57,7 +57,9 @@ struct Metrics {
     registry: Registry,
     prometheus_names: Option<Mutex<PrometheusNames>>,
     statsd: Option<Statsd>,
-    providers: Vec<SdkMeterProvider>,
+    /// The registry reads it for as long as it is kept.
+    _scraped: SdkMeterProvider,
+    pushed: Option<SdkMeterProvider>,
 }
 
 impl Telemetry {
@@ -110,7 +112,7 @@ impl Telemetry {
         // The exporters block for longer than that, so each gets a thread that is not waited for in the end.
         let flushes: [fn(&Shared); 3] = [
             |shared| shared.otlp.flush_spans(),
-            |shared| shared.metrics.iter().flat_map(|metrics| &metrics.providers).for_each(|it| drop(it.shutdown())),
+            |shared| shared.metrics.iter().flat_map(|metrics| &metrics.pushed).for_each(|it| drop(it.shutdown())),
             |shared| shared.metrics.iter().flat_map(|metrics| &metrics.statsd).for_each(Statsd::flush),
         ];
         let (running, all_done) = mpsc::channel::<()>();
@@ -134,17 +136,18 @@ impl Metrics {
         let sources = Arc::new(Sources { counts: counts.clone(), engine, fleet });
         let (registry, for_scrapes) = Registry::new()?;
         // A provider for each reader: with one for both, a reader would also see what the other last collected.
-        let builders = [Some(for_scrapes), otlp.meter_provider()?].into_iter().flatten();
-        let providers: Vec<_> = builders.map(|builder| instruments::install(builder, &sources)).collect();
+        let scraped = instruments::install(for_scrapes, &sources);
+        let pushed = otlp.meter_provider()?.map(|builder| instruments::install(builder, &sources));
         let prometheus = &settings.prometheus;
         Ok(Metrics {
             counts,
-            histograms: Histograms::new(&providers),
+            histograms: Histograms::new(&Vec::from_iter(pushed.iter().chain([&scraped]))),
             threads: AtomicUsize::new(0),
             prometheus_names: prometheus.use_prometheus.then(|| Mutex::new(PrometheusNames::new(prometheus))),
             statsd: Statsd::start(&settings.statsd, &registry)?,
             registry,
-            providers,
+            _scraped: scraped,
+            pushed,
         })
     }
 }

@@ -75,7 +75,7 @@ impl Recorder {
 
         let mut value_row = None;
         if let Some(levels) = rule.detailed_stat_path(&request.descriptors[bucket.descriptor].entries) {
-            match counts.value(domain, rule, levels) {
+            match counts.value(domain, rule, &levels) {
                 Ok(row) => value_row.insert(row).add(outcome as usize, 1),
                 Err(overflow) => overflow.add(outcome as usize, 1),
             }

@@ -2,6 +2,8 @@
 
 mod table;
 mod tally;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,8 +22,6 @@ use crate::rules::{Domain, LiveRules, Policy, Rule, RuleSet};
 use crate::store::Fault;
 
 pub const MAX_DOMAINS: usize = 1000;
-/// A level of a path with a request value in it is cut to this many bytes.
-const MAX_LEVEL_BYTES: usize = 128;
 /// A request value that has been quiet this long gives up its row, if others are waiting for one.
 const VALUE_IDLE_TIME: Duration = Duration::from_secs(3600);
 
@@ -186,10 +186,7 @@ impl ThreadCounts {
     }
 
     /// The row of a path with request values in it, or else the overflow row.
-    pub fn value(&mut self, domain: &Domain, rule: &Rule, mut levels: Vec<String>) -> Result<Arc<Shard>, &Shard> {
-        for level in &mut levels {
-            level.truncate(level.floor_char_boundary(MAX_LEVEL_BYTES));
-        }
+    pub fn value(&mut self, domain: &Domain, rule: &Rule, levels: &[String]) -> Result<Arc<Shard>, &Shard> {
         let name = Name { domain: domain.name.as_str(), rule: &rule.id, path: &levels.join(".") };
         self.values.find(name).ok_or(&self.values.overflow)
     }

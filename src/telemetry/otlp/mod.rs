@@ -5,12 +5,16 @@ mod parent;
 mod spans;
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use opentelemetry::trace::TracerProvider;
 use opentelemetry::{Key, KeyValue};
 use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
-use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
+use opentelemetry_otlp::{
+    MetricExporter, OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Protocol, SpanExporter, WithExportConfig, WithHttpConfig,
+    WithTonicConfig,
+};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::{MeterProviderBuilder, SdkMeterProvider};
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
@@ -35,12 +39,13 @@ macro_rules! exporter {
         let builder = <$exporter>::builder();
         let built = if $signal.uses_grpc($protocol)? {
             let _runtime = grpc_runtime()?.enter();
+            // Left to itself, the exporter trusts no certificate at all.
             match $signal.uses_tls() {
                 true => builder.with_tonic().with_tls_config(ClientTlsConfig::new().with_native_roots()).build(),
                 false => builder.with_tonic().build(),
             }
         } else {
-            builder.with_http().with_protocol(Protocol::HttpBinary).build()
+            builder.with_http().with_http_client($signal.http_client()?).with_protocol(Protocol::HttpBinary).build()
         };
         Logged::new(built.with_context(|| format!("cannot export {}", $signal.what))?, $signal.what)
     }};
@@ -125,7 +130,15 @@ impl Signal {
         }
     }
 
-    /// For gRPC, where the exporter would otherwise trust no certificate at all.
+    /// The exporter's own client cannot be built on a machine without certificates, even for plain HTTP.
+    fn http_client(&self) -> anyhow::Result<reqwest::blocking::Client> {
+        let timeout = self.variable("TIMEOUT").and_then(|millis| millis.parse().ok()).map(Duration::from_millis);
+        let builder =
+            reqwest::blocking::Client::builder().timeout(timeout.unwrap_or(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT));
+        let builder = if self.uses_tls() { builder } else { builder.tls_certs_only([]) };
+        builder.build().with_context(|| format!("cannot export {}", self.what))
+    }
+
     fn uses_tls(&self) -> bool {
         self.variable("ENDPOINT").is_some_and(|endpoint| match endpoint.split_once("://") {
             Some((scheme, _)) => scheme.eq_ignore_ascii_case("https"),
