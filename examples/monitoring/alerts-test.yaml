@@ -1,0 +1,183 @@
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a broken edit fires until it is mended
+    interval: 1m
+    input_series:
+      - series: 'tidegate_rule_files_broken{job="tidegate", instance="a"}'
+        values: 0x4 1x9 0x5
+    alert_rule_test:
+      - {eval_time: 6m, alertname: TidegateRuleFilesBroken, exp_alerts: []}
+      - eval_time: 8m
+        alertname: TidegateRuleFilesBroken
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tidegate, instance: a}
+            exp_annotations:
+              summary: a serves its last good rules, and would not start again. Run tidegate check.
+      - {eval_time: 16m, alertname: TidegateRuleFilesBroken, exp_alerts: []}
+
+  - name: every replica goes
+    interval: 1m
+    input_series:
+      - series: 'tidegate_build_info{job="tidegate", instance="a"}'
+        values: 1x4 stale
+    alert_rule_test:
+      - {eval_time: 4m, alertname: TidegateAbsent, exp_alerts: []}
+      - eval_time: 8m
+        alertname: TidegateAbsent
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No replica reports metrics.
+
+  - name: a policy refuses for long, while limits refuse all the time
+    interval: 1m
+    input_series:
+      - series: 'tidegate_requests_total{job="tidegate", instance="a", domain="api", outcome="failure_denied"}'
+        values: 0x14 60+60x19 1200x10
+      - series: 'tidegate_requests_total{job="tidegate", instance="a", domain="web", outcome="denied"}'
+        values: 0+60x45
+    alert_rule_test:
+      - {eval_time: 20m, alertname: TidegateFailingClosed, exp_alerts: []}
+      - eval_time: 30m
+        alertname: TidegateFailingClosed
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tidegate, domain: api}
+            exp_annotations:
+              summary: Failure policies are refusing calls in api while the store fails.
+      - {eval_time: 45m, alertname: TidegateFailingClosed, exp_alerts: []}
+
+  - name: store failures rise from 0.01% to 10%
+    interval: 1m
+    input_series:
+      - series: 'tidegate_requests_total{job="tidegate", instance="a", domain="api", outcome="allowed"}'
+        values: 0+10000x40
+      - series: 'tidegate_store_failures_total{job="tidegate", instance="a", cause="timeout", policy="local"}'
+        values: 0+1x20 1020+1000x19
+    alert_rule_test:
+      - {eval_time: 20m, alertname: TidegateStoreFailing, exp_alerts: []}
+      - eval_time: 40m
+        alertname: TidegateStoreFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate}
+            exp_annotations:
+              summary: 10% of calls are answered by a failure policy.
+
+  - name: breakers open for a moment, and then for long
+    interval: 1m
+    input_series:
+      - series: 'tidegate_redis_breaker_open{job="tidegate", instance="a", node="r:6379"}'
+        values: 0 1 0 0 1x4 0x2
+      - series: 'tidegate_global_redis_breaker_open{job="tidegate", instance="a", node="g:6379"}'
+        values: 0x3 1x4 0x2
+    alert_rule_test:
+      - {eval_time: 1m, alertname: TidegateRedisBreakerOpen, exp_alerts: []}
+      - eval_time: 6m
+        alertname: TidegateRedisBreakerOpen
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate, node: "r:6379"}
+            exp_annotations:
+              summary: Redis r:6379 gives no decisions.
+          - exp_labels: {severity: warning, job: tidegate, node: "g:6379"}
+            exp_annotations:
+              summary: Redis g:6379 gives no decisions.
+      - {eval_time: 10m, alertname: TidegateRedisBreakerOpen, exp_alerts: []}
+
+  - name: new evictions fire, and old ones do not
+    interval: 1m
+    input_series:
+      - series: 'tidegate_redis_evicted_keys_total{job="tidegate", instance="a", node="r:6379"}'
+        values: 7x9 9x20
+      - series: 'tidegate_global_redis_evicted_keys_total{job="tidegate", instance="a", node="g:6379"}'
+        values: 0x9 1x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: TidegateRedisEvicting, exp_alerts: []}
+      - eval_time: 11m
+        alertname: TidegateRedisEvicting
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate, node: "r:6379"}
+            exp_annotations:
+              summary: Redis r:6379 evicts keys, and an evicted bucket is full again. Give it more memory.
+          - exp_labels: {severity: warning, job: tidegate, node: "g:6379"}
+            exp_annotations:
+              summary: Redis g:6379 evicts keys, and an evicted bucket is full again. Give it more memory.
+      - {eval_time: 25m, alertname: TidegateRedisEvicting, exp_alerts: []}
+
+  - name: the embedded store fills up
+    interval: 1m
+    input_series:
+      - series: 'tidegate_memory_evictions_total{job="tidegate", instance="a"}'
+        values: 0x9 500x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: TidegateMemoryStoreFull, exp_alerts: []}
+      - eval_time: 11m
+        alertname: TidegateMemoryStoreFull
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate, instance: a}
+            exp_annotations:
+              summary: a drops buckets that are in use. Raise MEMORY_MAX_BUCKETS.
+      - {eval_time: 25m, alertname: TidegateMemoryStoreFull, exp_alerts: []}
+
+  - name: a tenth of the decisions turn slow
+    interval: 1m
+    input_series:
+      - series: 'tidegate_decision_duration_seconds_bucket{job="tidegate", instance="a", le="0.005"}'
+        values: 0+1000x20 20900+900x19
+      - series: 'tidegate_decision_duration_seconds_bucket{job="tidegate", instance="a", le="0.02"}'
+        values: 0+1000x40
+      - series: 'tidegate_decision_duration_seconds_bucket{job="tidegate", instance="a", le="+Inf"}'
+        values: 0+1000x40
+    alert_rule_test:
+      - {eval_time: 20m, alertname: TidegateSlowDecisions, exp_alerts: []}
+      - eval_time: 40m
+        alertname: TidegateSlowDecisions
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate}
+            exp_annotations:
+              summary: One decision in a hundred takes over 5 ms. Envoy gives up at 20 ms by default.
+
+  - name: one rollout passes, and the next sticks
+    interval: 1m
+    input_series:
+      - series: 'tidegate_rule_version_lag{job="tidegate", instance="a", domain="api"}'
+        values: 1x4 0x4 1x15
+    alert_rule_test:
+      - {eval_time: 4m, alertname: TidegateRuleVersionLag, exp_alerts: []}
+      - eval_time: 21m
+        alertname: TidegateRuleVersionLag
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate, instance: a, domain: api}
+            exp_annotations:
+              summary: a has older rules for api than another replica.
+
+  - name: the kill switch is forgotten
+    interval: 1m
+    input_series:
+      - series: 'tidegate_kill_switch{job="tidegate", instance="a", domain="api", mode="off"}'
+        values: 1x70
+      - series: 'tidegate_kill_switch{job="tidegate", instance="a", domain="api", mode="shadow"}'
+        values: 0x70
+    alert_rule_test:
+      - {eval_time: 59m, alertname: TidegateKillSwitchLeftOn, exp_alerts: []}
+      - eval_time: 61m
+        alertname: TidegateKillSwitchLeftOn
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate, domain: api, mode: "off"}
+            exp_annotations:
+              summary: The kill switch has held api in mode off for an hour.
+
+  - name: Envoy starts naming a wrong domain
+    interval: 1m
+    input_series:
+      - series: 'tidegate_unknown_domain_requests_total{job="tidegate", instance="a"}'
+        values: 3x19 60+60x20
+      - series: 'tidegate_invalid_requests_total{job="tidegate", instance="a"}'
+        values: 0x40
+    alert_rule_test:
+      - {eval_time: 19m, alertname: TidegateCallsNotLimited, exp_alerts: []}
+      - eval_time: 40m
+        alertname: TidegateCallsNotLimited
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate}
+            exp_annotations:
+              summary: Calls are invalid or name a domain without rules, so nothing limits them. Check Envoy's configuration.

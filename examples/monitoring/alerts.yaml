@@ -1,0 +1,78 @@
+# Prometheus alert rules for tidegate. Test them with: promtool test rules alerts-test.yaml
+groups:
+  - name: tidegate
+    rules:
+      - alert: TidegateRuleFilesBroken
+        expr: tidegate_rule_files_broken == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} serves its last good rules, and would not start again. Run tidegate check."
+
+      - alert: TidegateAbsent
+        expr: absent(tidegate_build_info)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica reports metrics.
+
+      - alert: TidegateFailingClosed
+        expr: sum by (job, domain) (rate(tidegate_requests_total{outcome=~"failure_denied|error"}[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Failure policies are refusing calls in {{ $labels.domain }} while the store fails."
+
+      - alert: TidegateStoreFailing
+        expr: sum by (job) (rate(tidegate_store_failures_total[5m])) / sum by (job) (rate(tidegate_requests_total[5m])) > 0.001
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls are answered by a failure policy."
+
+      - alert: TidegateRedisBreakerOpen
+        expr: max by (job, node) (tidegate_redis_breaker_open or tidegate_global_redis_breaker_open) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis {{ $labels.node }} gives no decisions."
+
+      - alert: TidegateRedisEvicting
+        expr: max by (job, node) (increase(tidegate_redis_evicted_keys_total[10m]) or increase(tidegate_global_redis_evicted_keys_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis {{ $labels.node }} evicts keys, and an evicted bucket is full again. Give it more memory."
+
+      - alert: TidegateMemoryStoreFull
+        expr: increase(tidegate_memory_evictions_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops buckets that are in use. Raise MEMORY_MAX_BUCKETS."
+
+      - alert: TidegateSlowDecisions
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(tidegate_decision_duration_seconds_bucket[5m]))) > 0.005
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One decision in a hundred takes over 5 ms. Envoy gives up at 20 ms by default.
+
+      - alert: TidegateRuleVersionLag
+        expr: tidegate_rule_version_lag > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has older rules for {{ $labels.domain }} than another replica."
+
+      - alert: TidegateKillSwitchLeftOn
+        expr: max by (job, domain, mode) (tidegate_kill_switch) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The kill switch has held {{ $labels.domain }} in mode {{ $labels.mode }} for an hour."
+
+      - alert: TidegateCallsNotLimited
+        expr: sum by (job) (rate(tidegate_unknown_domain_requests_total[5m]) + rate(tidegate_invalid_requests_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls are invalid or name a domain without rules, so nothing limits them. Check Envoy's configuration.
