@@ -79,7 +79,8 @@ static_resources:
                           retry_policy:
                             retry_on: connect-failure,refused-stream
                             num_retries: 2
-                            retry_back_off: {base_interval: 0.001s}
+                            # Envoy also takes max_interval as each try's timeout, so keep it above the filter's.
+                            retry_back_off: {base_interval: 0.001s, max_interval: 60s}
                             retry_host_predicate:
                               - name: envoy.retry_host_predicates.previous_hosts
                                 typed_config:

@@ -5,8 +5,6 @@ use std::time::Duration;
 use super::*;
 use crate::support::Call;
 
-const FIVE_LOGINS: [u16; 6] = [200, 200, 200, 200, 200, 429];
-
 const RULES: &str = "
 domain: api
 version: 3
@@ -55,7 +53,7 @@ fn requests_without_a_tenant_share_the_anonymous_bucket() {
 #[test]
 fn every_spelling_of_a_path_is_the_same_route() {
     let stack = with_shipped_rules();
-    assert_eq!([(); 6].map(|()| stack.get("initech", "/login?x=1").status), FIVE_LOGINS);
+    assert_eq!([(); 6].map(|()| stack.get("initech", "/login?x=1").status), [200, 200, 200, 200, 200, 429]);
     for path in ["/login", "/login/", "//login", "/LOGIN", "/a/../login", "/login;x=1", "/%6cogin", "/a/%2e%2e/login"] {
         assert_eq!(read_status(send_raw(&stack.envoy, path.as_bytes(), b"x-tenant-id: initech")), 429, "{path}");
     }

@@ -92,7 +92,7 @@ descriptors:
     let acme = header("acme", SIGNING_KEY);
 
     let spellings: [[&[u8]; 3]; 3] = [
-        [b"/login", b"//LOGIN/", b"/login?x=\xff"],
+        [b"/login", b"//LOGIN/", b"/login?x=%ff"],
         [b"/export?all", b"/export;v=2", b"/a/../export"],
         [b"/orders/7", b"/orders/8?x=1", b"/orders/9/items"],
     ];

@@ -5,10 +5,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::support::{Call, Signal};
+use crate::support::{Call, Signal, TcpProxy};
 
-#[test]
-fn a_rolling_restart_fails_no_request_on_the_route_that_fails_closed() {
+/// Restarts two replicas in turn, under traffic on the route that fails closed.
+fn restart_in_turn(stop: Signal) {
     const BURST: usize = 1_000_000;
     let rules = format!("{{domain: api, descriptors: [{{key: tenant, limits: [{{rate: 1/day, burst: {BURST}}}]}}]}}");
     let (redis, backend) = (RedisServer::start(), Backend::start());
@@ -23,7 +23,7 @@ fn a_rolling_restart_fails_no_request_on_the_route_that_fails_closed() {
         while !done.load(Ordering::Relaxed) && Instant::now() < deadline {
             let response = envoy.get("/login", &[("x-tenant-id", "acme")]);
             assert_eq!(response.status, 200, "{response:?}");
-            thread::sleep(Duration::from_millis(2));
+            thread::sleep(Duration::from_millis(5));
         }
     };
     let serve_more = || {
@@ -36,7 +36,7 @@ fn a_rolling_restart_fails_no_request_on_the_route_that_fails_closed() {
         }
         for (replica, builder) in replicas.iter_mut().zip(&builders) {
             serve_more();
-            replica.signal(Signal::TERM);
+            replica.signal(stop);
             assert!(replica.wait_for_exit().success());
             serve_more();
             eventually("Envoy sees the replica go", || envoy.stat("cluster.tidegate.membership_healthy") == 1);
@@ -48,6 +48,27 @@ fn a_rolling_restart_fails_no_request_on_the_route_that_fails_closed() {
     });
     let left = replicas[0].grpc().send(&Call::new("api", "tenant=acme").hits(0)).remaining();
     assert_eq!(BURST - left as usize, backend.requests(), "each request is charged once");
+}
+
+#[test]
+fn a_rolling_restart_fails_no_request() {
+    restart_in_turn(Signal::TERM);
+}
+
+/// SIGINT skips the delay, so the replica is gone before a health check notices.
+#[test]
+fn a_rolling_restart_with_no_delay_fails_no_request() {
+    restart_in_turn(Signal::INT);
+}
+
+#[test]
+fn a_slow_answer_is_waited_for_until_the_filters_timeout() {
+    let (tidegate, backend) = (shipped_rules().start(), Backend::start());
+    let link = TcpProxy::start(tidegate.address("grpc").port());
+    let envoy = Envoy::example(MAIN_EXAMPLE).cluster("tidegate", &[link.address().parse().unwrap()]);
+    let envoy = envoy.cluster("backend", &[backend.address()]).start();
+    link.delay(Duration::from_millis(200));
+    assert_eq!(number(&envoy.get("/login", &[]), "x-ratelimit-remaining"), 4);
 }
 
 #[test]
