@@ -82,6 +82,17 @@ fn prometheus_gets_the_default_mappers_names_on_the_go_address() {
 }
 
 #[test]
+fn response_time_can_be_in_milliseconds() {
+    let server = with_prometheus().env("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS", "true").start();
+    server.grpc().check("mongo", "database=users");
+    let text = scrape(&server);
+    let sum = |name| metric(&text, name, &[]).unwrap();
+    let seconds = sum("tidegate_decision_duration_seconds_sum");
+    assert_eq!(sum("ratelimit_service_response_time_seconds_sum"), seconds * 1000.0);
+    assert!(metric(&text, "ratelimit_service_response_time_seconds_bucket", &[("le", "20")]).is_some());
+}
+
+#[test]
 fn a_series_that_two_rules_feed_does_not_fall_when_one_goes() {
     let server = with_prometheus().start();
     let client = server.grpc();

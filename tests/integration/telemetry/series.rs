@@ -30,7 +30,9 @@ fn series_of(scrape: &str, name: &str) -> usize {
 }
 
 /// In this process, since sockets would take most of the time.
-fn tenants_add_no_series(tenants: usize) {
+#[test]
+fn a_million_tenants_add_no_series() {
+    let tenants = 1_000_000;
     let file = tempfile::NamedTempFile::with_suffix(".yaml").unwrap();
     std::fs::write(&file, super::RULES).unwrap();
     let settings = Settings::parse_from(["tidegate", "--use-prometheus", "--rules", file.path().to_str().unwrap()]);
@@ -52,17 +54,6 @@ fn tenants_add_no_series(tenants: usize) {
     });
     assert_eq!(metric(&after_all, "tidegate_decisions_total", &[]), Some(tenants as f64));
     assert_eq!(series(&after_one), series(&after_all));
-}
-
-#[test]
-fn twenty_thousand_tenants_add_no_series() {
-    tenants_add_no_series(20_000);
-}
-
-#[test]
-#[ignore = "slow in a debug build"]
-fn a_million_tenants_add_no_series() {
-    tenants_add_no_series(1_000_000);
 }
 
 #[test]
