@@ -1,1 +1,135 @@
-fn main() {}
+//! The benchmark suites, run with `cargo bench`. docs/benchmarks.md gives the method.
+
+mod catalog;
+mod drills;
+mod files;
+mod floor;
+mod machine;
+mod memory;
+mod observers;
+mod output;
+mod rig;
+mod row;
+mod rules;
+mod speed;
+mod strain;
+#[path = "../../tests/integration/support/mod.rs"]
+#[allow(dead_code, unused_imports, clippy::duplicated_attributes, reason = "the tests use more of it")]
+mod support;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+
+use crate::machine::Machine;
+use crate::output::Tables;
+use crate::row::Peer;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo bench --")]
+struct Options {
+    /// Suites (headline, matrix, memory, faults, regions), or parts of row names written as SUITE/ROW
+    #[arg(default_value = "headline")]
+    filters: Vec<String>,
+
+    /// How often each row is measured [default: 5 for headline, else 3]
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: Option<u8>,
+
+    /// The length of one measurement; warm-ups, outages and the overload scale with it
+    #[arg(long, default_value = "1.5", value_parser = seconds)]
+    seconds: Duration,
+
+    /// Another running RateLimitService, with the ids of its process and then of its store's
+    #[arg(long = "peer", value_name = "NAME=ADDRESS[,PID...]")]
+    peers: Vec<Peer>,
+
+    /// The tidegate to measure
+    #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_tidegate"))]
+    binary: PathBuf,
+
+    /// A setting for it, in place of the default
+    #[arg(long, value_name = "NAME=VALUE")]
+    env: Vec<tidegate::cli::rules::EntryArgument>,
+
+    /// How many buckets the memory suite and the flood of distinct values make
+    #[arg(long, default_value = "10000000", value_parser = clap::value_parser!(u64).range(100_000..))]
+    buckets: u64,
+
+    /// Calls a second in the faults and regions suites
+    #[arg(long, default_value = "10000", value_parser = clap::value_parser!(u64).range(400..))]
+    rate: u64,
+
+    /// Where the headline suite's plot goes
+    #[arg(long, value_name = "PATH", default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/throughput.svg"))]
+    plot: PathBuf,
+
+    /// Cargo passes this, except under `cargo test`
+    #[arg(long, hide = true)]
+    bench: bool,
+
+    /// Be the floor, on this port
+    #[arg(long, hide = true)]
+    floor: Option<u16>,
+}
+
+fn seconds(text: &str) -> anyhow::Result<Duration> {
+    let duration = Duration::try_from_secs_f64(text.parse()?)?;
+    anyhow::ensure!(!duration.is_zero(), "it must be more than zero");
+    Ok(duration)
+}
+
+/// What every suite works with.
+struct Bench {
+    options: Options,
+    machine: Machine,
+    tables: Tables,
+}
+
+impl Bench {
+    fn wants(&self, suite: &str, row: &str) -> bool {
+        let name = format!("{suite}/{row}").to_lowercase();
+        self.options.filters.iter().any(|filter| match SUITES.contains(&filter.as_str()) {
+            true => filter == suite,
+            false => name.contains(&filter.to_lowercase()),
+        })
+    }
+
+    fn rounds(&self, suite: &str) -> usize {
+        self.options.rounds.unwrap_or(if suite == "headline" { 5 } else { 3 }).into()
+    }
+}
+
+const SUITES: [&str; 5] = ["headline", "matrix", "memory", "faults", "regions"];
+
+fn main() -> anyhow::Result<ExitCode> {
+    let options = Options::parse();
+    if let Some(port) = options.floor {
+        floor::serve(port)?;
+    }
+    if !options.bench {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let bench = Bench { options, machine: Machine::claim()?, tables: Tables::default() };
+    println!("{}", bench.machine);
+
+    let bars = speed::run(&bench, "headline", catalog::headline(&bench.options.peers));
+    if !bars.is_empty() {
+        std::fs::write(&bench.options.plot, output::plot(&bars))?;
+        eprintln!("the plot is in {}", bench.options.plot.display());
+    }
+    speed::run(&bench, "matrix", catalog::matrix(&bench.options.peers));
+    files::run(&bench);
+    memory::run(&bench);
+    drills::run(&bench, "faults", drills::catalog::faults());
+    strain::run(&bench);
+    drills::run(&bench, "regions", drills::catalog::regions());
+    // Last, since it leaves an engine's threads running in this process.
+    observers::run(&bench);
+    bench.tables.conclude()
+}

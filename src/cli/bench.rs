@@ -1,6 +1,7 @@
 //! `tidegate bench`.
 
 use std::io::{IsTerminal, Write};
+use std::ops::ControlFlow;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -103,7 +104,10 @@ impl BenchCommand {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let json = self.json;
         let mut progress = Progress::default();
-        let report = load::run(&self.plan(), |report| progress.show(report))?;
+        let report = load::run(&self.plan(), |report| {
+            progress.show(report);
+            ControlFlow::Continue(())
+        })?;
         progress.clear();
         let text = if json { serde_json::to_string_pretty(&report.summary())? } else { describe(&report) };
         writeln!(std::io::stdout(), "{text}")?;

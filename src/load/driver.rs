@@ -1,6 +1,7 @@
 //! The loop: send what is due, wait, count what has ended.
 
 use std::collections::VecDeque;
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, poll};
@@ -13,8 +14,8 @@ use super::{Failure, GRACE, LoadError, Plan, Report};
 /// How often progress is told, overdue calls are given up and lost connections are replaced.
 const TICK: Duration = Duration::from_millis(50);
 
-/// Runs the plan on this thread. `progress` sees the totals so far many times a second.
-pub fn run(plan: &Plan, mut progress: impl FnMut(&Report)) -> Result<Report, LoadError> {
+/// Runs the plan on this thread. `progress` sees the totals so far many times a second, and can end the sending.
+pub fn run(plan: &Plan, mut progress: impl FnMut(&Report) -> ControlFlow<()>) -> Result<Report, LoadError> {
     // By default Linux may wake a sleeper 50 µs late, which would count as latency. Without this it is only coarser.
     #[cfg(target_os = "linux")]
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
@@ -28,7 +29,9 @@ pub fn run(plan: &Plan, mut progress: impl FnMut(&Report)) -> Result<Report, Loa
             next_tick = now + TICK;
             driver.give_up_overdue(now);
             driver.replace_connections();
-            progress(&driver.report);
+            if progress(&driver.report).is_break() {
+                driver.duration = driver.duration.min(driver.report.elapsed);
+            }
         }
         let next_call = driver.send_due(now);
         if driver.in_flight == 0 && driver.again.is_empty() && driver.next_planned(now).is_none() {
@@ -46,6 +49,7 @@ struct Driver<'p> {
     /// The connection that took the last call.
     turn: usize,
     start: Instant,
+    duration: Duration,
     /// Calls taken from the plan so far.
     begun: u64,
     in_flight: usize,
@@ -71,6 +75,7 @@ impl<'p> Driver<'p> {
             connections,
             turn: 0,
             start: Instant::now(),
+            duration: plan.duration,
             begun: 0,
             in_flight: 0,
             again: VecDeque::new(),
@@ -95,8 +100,7 @@ impl<'p> Driver<'p> {
             Some(rate) => Duration::from_secs_f64(self.begun as f64 / rate.max(1) as f64),
             None => now - self.start,
         };
-        (offset < self.plan.duration && self.plan.calls.is_none_or(|calls| self.begun < calls))
-            .then(|| self.start + offset)
+        (offset < self.duration && self.plan.calls.is_none_or(|calls| self.begun < calls)).then(|| self.start + offset)
     }
 
     /// Sends until nothing is due or there is no room. In the first case, says when the next call is due.

@@ -1,0 +1,79 @@
+//! Cores, and what Linux tells of a process.
+
+use std::time::Duration;
+use std::{fmt, fs};
+
+use anyhow::Context;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// The service gets the first core. This process, and so the load, Redis and Envoy, stay on the last.
+pub struct Machine {
+    cores: Vec<usize>,
+}
+
+impl Machine {
+    pub fn claim() -> anyhow::Result<Machine> {
+        let allowed = sched_getaffinity(None)?;
+        let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+        anyhow::ensure!(cores.len() >= 2, "the benchmarks need two cores");
+        let machine = Machine { cores };
+        pin(machine.load_core());
+        Ok(machine)
+    }
+
+    /// Processes and threads that `work` starts stay on those cores.
+    pub fn on_service_cores<T>(&self, count: usize, work: impl FnOnce() -> T) -> T {
+        pin(&self.cores[..count]);
+        let result = work();
+        pin(self.load_core());
+        result
+    }
+
+    fn load_core(&self) -> &[usize] {
+        &self.cores[self.cores.len() - 1..]
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let model = field("/proc/cpuinfo", "model name").unwrap_or_else(|_| std::env::consts::ARCH.into());
+        write!(out, "{model}: the service on core {}, all else on core {}.", self.cores[0], self.load_core()[0])?;
+        out.write_str(if cfg!(debug_assertions) { " This is a debug build: its figures mean nothing." } else { "" })
+    }
+}
+
+fn pin(cores: &[usize]) {
+    let mut set = CpuSet::new();
+    cores.iter().for_each(|&core| set.set(core));
+    sched_setaffinity(None, &set).expect("the cores are among those allowed");
+}
+
+fn field(path: &str, name: &str) -> anyhow::Result<String> {
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
+    let line = text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name);
+    Ok(line.with_context(|| format!("{path} has no {name}"))?.1.trim().into())
+}
+
+/// The time on a core of every thread of these processes.
+pub fn cpu_time(pids: &[u32]) -> anyhow::Result<Duration> {
+    let mut nanos = 0;
+    for pid in pids {
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).with_context(|| format!("no process {pid}"))? {
+            let Ok(statistics) = fs::read_to_string(thread?.path().join("schedstat")) else { continue };
+            nanos += statistics.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+    }
+    Ok(Duration::from_nanos(nanos))
+}
+
+pub fn resident_bytes(pid: u32) -> anyhow::Result<f64> {
+    memory(pid, "VmRSS")
+}
+
+pub fn peak_bytes(pid: u32) -> anyhow::Result<f64> {
+    memory(pid, "VmHWM")
+}
+
+fn memory(pid: u32, name: &str) -> anyhow::Result<f64> {
+    Ok(field(&format!("/proc/{pid}/status"), name)?.trim_end_matches(" kB").parse::<f64>()? * 1024.0)
+}
