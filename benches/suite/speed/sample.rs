@@ -50,6 +50,8 @@ impl<'b> Sampler<'b> {
         (row.load)(&mut plan);
         if row.open_loop {
             plan = rig::open_loop(plan, (self.floor_throughput.context("the floor failed")? / 10.0) as u64);
+            // A service that falls behind must not be left with a backlog that takes the next row's core.
+            plan.in_flight = 4096;
         }
         match &row.subject {
             Subject::Floor => {
