@@ -23,7 +23,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// The last guide is asked alone for this long, before the others are.
 const GUIDE_PATIENCE: Duration = Duration::from_millis(400);
 /// A guide that is cut off from its peers has stale news, so it is changed this often while a node is sick.
-const ROUNDS_PER_GUIDE: u32 = 5;
+const ROUNDS_PER_GUIDE: u64 = 25;
 const MEMBERS_ASKED: usize = 3;
 
 pub enum Map {
@@ -42,11 +42,9 @@ pub struct SlotRange {
 impl Map {
     pub fn description(&self) -> &'static str {
         match self {
-            Self::Plain(_) => "connected to Redis",
-            Self::Proxy(_) => {
-                "connected to a Redis proxy, or a server that refuses CLIENT ID: a script covers one hash tag"
-            }
-            Self::Cluster(_) => "connected to a node of a Redis Cluster: using all its shards",
+            Self::Plain(_) => "one plain server",
+            Self::Proxy(_) => "a proxy, or a server that refuses CLIENT ID, so a script covers one hash tag",
+            Self::Cluster(_) => "a node of a cluster, so all its shards are used",
         }
     }
 }
@@ -70,7 +68,7 @@ pub async fn run(core: Rc<Core>, router: Weak<Router>) {
                 outage.take().into_iter().for_each(Outage::recover);
             }
             // The last map serves for as long as its nodes do.
-            (Err(_), _) if router.has_map() => {}
+            (Err(failure), _) if router.has_map() => core.redis.registry.note_stale_map(failure),
             (Err(failure), Some(outage)) => outage.update(failure),
             (Err(failure), None) => {
                 let seeds: Vec<String> = deployment.seeds.iter().map(Address::to_string).collect();

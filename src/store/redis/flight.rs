@@ -39,7 +39,8 @@ pub struct Session {
     clock: Cell<Clock>,
     failure: Cell<Option<Failure>>,
     last_round_trips: Cell<[Duration; 2]>,
-    latest_deadline: Cell<Instant>,
+    /// The last deadline in each flight that is under way.
+    deadlines: [Cell<Option<Instant>>; FLIGHTS_PER_NODE],
 }
 
 /// A script in flight, and how many of the flight's jobs it holds.
@@ -58,7 +59,7 @@ impl Session {
             clock: Cell::new(handshake.clock),
             failure: Cell::new(None),
             last_round_trips: Cell::default(),
-            latest_deadline: Cell::new(Instant::now()),
+            deadlines: Default::default(),
             node,
         });
         tokio::task::spawn_local(session.clone().run());
@@ -81,20 +82,23 @@ impl Session {
         // What was written may still run until its deadline, so its callers must not be answered by policy before.
         let last_chance = async {
             self.ended.cancelled().await;
-            tokio::time::sleep_until(self.latest_deadline.get().into()).await;
+            if let Some(last) = self.deadlines.iter().filter_map(Cell::get).max() {
+                tokio::time::sleep_until(last.into()).await;
+            }
         };
         tokio::select! {
             biased;
-            _ = join_all((0..FLIGHTS_PER_NODE).map(|_| self.fly())) => {}
+            _ = join_all(self.deadlines.iter().map(|deadline| self.fly(deadline))) => {}
             () = last_chance => {}
         }
     }
 
-    async fn fly(&self) {
+    async fn fly(&self, deadline: &Cell<Option<Instant>>) {
         let (mut jobs, mut scripts, mut batch) = (Vec::new(), Vec::new(), Batch::default());
         while self.node.has_work(|| self.ended.is_cancelled()).await {
             let sent = Instant::now();
             self.board(&mut jobs, sent);
+            deadline.set(jobs.iter().map(|job| job.deadline.wait_until).max());
             let mut rest = &jobs[..];
             while let Some(first) = rest.first() {
                 let (own, others) = rest.split_at(script_length(rest));
@@ -123,6 +127,7 @@ impl Session {
                     Err(failure) => self.handle(failure, flown.by_ref().take(script.jobs).collect()),
                 }
             }
+            deadline.set(None);
             if ran > 0 {
                 self.node.health.count_flight(ran, decided);
                 self.last_round_trips.set([sent.elapsed(), self.last_round_trips.get()[0]]);
@@ -138,18 +143,16 @@ impl Session {
         // Under a backlog the oldest jobs are about to expire. Sending those would keep Redis busy for nobody.
         let [last, previous] = self.last_round_trips.get();
         let reply_due = if backlog > 0 { now + last.min(previous) * 2 } else { now };
-        let (mut charges, mut latest) = (0, self.latest_deadline.get());
+        let mut charges = 0;
         while jobs.len() < scripts_worth * DECISIONS_PER_SCRIPT
             && charges < scripts_worth * CHARGES_PER_SCRIPT
             && let Some(job) = queue.pop()
         {
             if job.is_due_by(reply_due, &self.node.core.waiters) {
                 charges += job.weight();
-                latest = latest.max(job.deadline.wait_until);
                 jobs.push(job);
             }
         }
-        self.latest_deadline.set(latest);
         if !jobs.is_sorted_by_key(|job| job.partition) {
             jobs.sort_by_key(|job| job.partition);
         }

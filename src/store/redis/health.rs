@@ -31,11 +31,14 @@ pub struct NodeReport {
 
 /// The nodes that some core is using.
 #[derive(Default)]
-pub struct Registry(Mutex<BTreeMap<String, Weak<Health>>>);
+pub struct Registry {
+    nodes: Mutex<BTreeMap<String, Weak<Health>>>,
+    stale_map_log: Mutex<Throttle>,
+}
 
 impl Registry {
     pub fn health(&self, address: String) -> Arc<Health> {
-        let mut nodes = self.0.lock();
+        let mut nodes = self.nodes.lock();
         nodes.retain(|_, health| health.strong_count() > 0);
         nodes.get(&address).and_then(Weak::upgrade).unwrap_or_else(|| {
             let health = Arc::new(Health { address: address.clone(), ..Health::default() });
@@ -44,8 +47,14 @@ impl Registry {
         })
     }
 
+    pub fn note_stale_map(&self, failure: &Failure) {
+        if self.stale_map_log.lock().passes(LOG_INTERVAL) {
+            warn!(error = %failure, "no sentinel or cluster node says where the primaries are: using the last known");
+        }
+    }
+
     pub fn reports(&self) -> Vec<NodeReport> {
-        self.0.lock().values().filter_map(Weak::upgrade).map(|health| health.report()).collect()
+        self.nodes.lock().values().filter_map(Weak::upgrade).map(|health| health.report()).collect()
     }
 }
 
@@ -66,7 +75,7 @@ struct State {
     last_error: Option<String>,
     evicting_policy: bool,
     evicted_keys: Option<u64>,
-    has_logged_sharding: bool,
+    has_connected: bool,
     inspection: Throttle,
     error_log: Throttle,
     damage_log: Throttle,
@@ -113,9 +122,9 @@ impl Health {
         }
     }
 
-    pub fn note_sharding(&self, how: &str) {
-        if !std::mem::replace(&mut self.state.lock().has_logged_sharding, true) {
-            info!(node = self.address, "{how}");
+    pub fn note_connected(&self, found: &str) {
+        if !std::mem::replace(&mut self.state.lock().has_connected, true) {
+            info!(node = self.address, found, "connected to Redis");
         }
     }
 

@@ -41,6 +41,7 @@ enum Breaker {
     Untried,
     Closed(Rc<Link>),
     Open(Fault, Outage),
+    Retired,
 }
 
 impl Node {
@@ -103,6 +104,7 @@ impl Node {
             Breaker::Untried => None,
             Breaker::Closed(link) => Some(Ok(link.clone())),
             Breaker::Open(fault, _) => Some(Err(*fault)),
+            Breaker::Retired => Some(Err(Fault::Unreachable)),
         }
     }
 
@@ -110,7 +112,16 @@ impl Node {
         matches!(*self.breaker.borrow(), Breaker::Open(..))
     }
 
+    /// Scripts in flight are still awaited. The caller takes over the queue.
+    pub fn retire(&self) {
+        self.retired.cancel();
+        self.breaker.replace(Breaker::Retired);
+    }
+
     pub fn open_breaker(&self, failure: &Failure) {
+        if self.retired.is_cancelled() {
+            return;
+        }
         if let Breaker::Open(fault, outage) = &mut *self.breaker.borrow_mut() {
             *fault = failure.fault();
             return outage.update(failure);
@@ -125,6 +136,9 @@ impl Node {
     }
 
     pub fn close_breaker(&self, link: Rc<Link>) {
+        if self.retired.is_cancelled() {
+            return;
+        }
         if let Breaker::Open(_, outage) = self.breaker.replace(Breaker::Closed(link)) {
             outage.recover();
         }

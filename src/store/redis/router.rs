@@ -284,7 +284,7 @@ impl Router {
         self.nodes.borrow_mut().retain(|_, node| {
             let stays = node.named.get() >= now || now.duration_since(node.named.get()) < grace;
             if !stays {
-                node.retired.cancel();
+                node.retire();
             }
             if !stays || !is_same_kind {
                 unsent.extend(node.queue.borrow_mut().take_all());

@@ -48,9 +48,9 @@ impl Supervisor {
         };
         let is_proxy = matches!(handshake.map, Some(Map::Proxy(_)));
         if let (Some(map), Some(router)) = (&handshake.map, self.node.router.upgrade()) {
-            self.node.health.note_sharding(map.description());
             router.adopt(map);
         }
+        self.node.health.note_connected(handshake.map.as_ref().map_or("a primary", Map::description));
         // Behind a proxy, one shard's answer says nothing about the others.
         if !is_proxy && let Err(failure) = self.await_writes(&handshake.link).await {
             return failure;
