@@ -16,6 +16,7 @@ mod link;
 mod node;
 mod queue;
 mod router;
+mod routes;
 pub mod script;
 mod settings;
 mod supervisor;

@@ -1,8 +1,7 @@
-//! Which node a key goes to.
+//! Takes each decision to its node, and follows the changes of the map.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::hash::BuildHasher;
 use std::mem::discriminant;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -19,9 +18,10 @@ use super::address::Address;
 use super::deployment::Topology;
 use super::discovery::{self, Map};
 use super::failure::Detour;
-use super::link::{Command, Value, slot_of};
+use super::link::{Command, Value};
 use super::node::Node;
-use super::queue::{self, Job, Queue};
+use super::queue::{Job, Queue};
+use super::routes::Routes;
 use super::waiters::{Ticket, Waiters};
 use super::{Deadline, Redis, ScriptObserver};
 use crate::bucket::{Decision, Key, Outcome};
@@ -54,40 +54,6 @@ pub struct Router {
     early: RefCell<Queue>,
     /// Why there is no map, once the first attempt to get one has failed.
     unmapped: Cell<Option<Fault>>,
-}
-
-enum Routes {
-    Unknown,
-    Plain(Rc<Node>),
-    /// Also an address that has not yet shown what it is: keys of one tag are safe together on anything.
-    Proxy(Rc<Node>),
-    Cluster(Vec<Option<Rc<Node>>>),
-}
-
-impl Routes {
-    fn partition(&self, key: &Key) -> u64 {
-        match self {
-            Self::Plain(_) => 0,
-            Self::Cluster(_) => slot_of(&key.0).into(),
-            Self::Unknown | Self::Proxy(_) => foldhash::quality::FixedState::default().hash_one(key.tag()),
-        }
-    }
-
-    /// `None` if the keys may not share a script, as when the topology has changed since the caller grouped them.
-    fn common_partition(&self, decision: &Decision) -> Option<u64> {
-        let mut keys = queue::keys(decision);
-        let Some(first) = keys.next().filter(|_| !matches!(self, Self::Plain(_))) else { return Some(0) };
-        let (tag, partition) = (first.tag(), self.partition(first));
-        keys.all(|key| key.tag() == tag || self.partition(key) == partition).then_some(partition)
-    }
-
-    fn node(&self, partition: u64) -> Option<&Rc<Node>> {
-        match self {
-            Self::Unknown => None,
-            Self::Plain(node) | Self::Proxy(node) => Some(node),
-            Self::Cluster(owners) => owners[partition as usize].as_ref(),
-        }
-    }
 }
 
 /// A decision's answer to come. Dropping it gives up the wait.
