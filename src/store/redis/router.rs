@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::address::Address;
 use super::deployment::Topology;
 use super::discovery::{self, Map};
-use super::failure::Detour;
+use super::failure::{Detour, Failure};
 use super::link::{Command, Value};
 use super::node::Node;
 use super::queue::{Job, Queue};
@@ -142,7 +142,12 @@ impl Router {
             job.detours <= MAX_DETOURS
         });
         let asked = self.follow(detour).unwrap_or_else(|| from.clone());
-        let pause = pause_before(jobs.iter().map(|job| job.detours).min().unwrap_or(0));
+        let detours = jobs.iter().map(|job| job.detours).min().unwrap_or(0);
+        if detours == PROMPT_DETOURS + 2 {
+            let cause = "calls are turned away again and again: their slot is moving, or the nodes disagree about it";
+            from.health.note_error(&Failure::Reply(cause.into()));
+        }
+        let pause = pause_before(detours);
         let router = self.clone();
         let send = move || {
             for job in jobs {

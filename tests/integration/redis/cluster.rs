@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tidegate::store::Fault;
-use tidegate::store::redis::{Redis, Value};
+use tidegate::store::redis::{NodeReport, Redis, Value};
 
 use super::harness::{BRIEF, Store, assert_exact, take, tenant, used};
 use crate::support::{PATIENCE, RedisCluster, RedisServer, eventually, free_address};
@@ -63,10 +63,12 @@ fn a_slot_is_followed_through_its_migration() {
     let both = || vec![take(&[&tenant(0), &missing], 0)];
     assert_eq!(store.queue(both(), BRIEF).wait(), [Err(Fault::Timeout)]);
     let patient = store.queue(both(), PATIENCE);
+    let is_reported = |node: &NodeReport| node.last_error.as_ref().is_some_and(|error| error.contains("turned away"));
+    eventually("the slot is reported", || store.redis.nodes().iter().any(is_reported));
+    assert_eq!(store.open_breakers(), [""; 0]);
     cluster.finish_migration(slot, from, 1 - from);
     assert_eq!(used(&patient.wait()[0]), Ok(40));
     assert_exact(&store, &tenants, 40, 20);
-    assert!(store.redis.nodes().iter().all(|node| node.last_error.is_none()));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{BURST, call, service, under_load, used, wait_for_breaker};
 use crate::redis::security::documented_acl_user;
-use crate::support::{Grpc, RedisServer, Tidegate, eventually, free_port};
+use crate::support::{Grpc, RedisServer, Tidegate, eventually, free_port, http};
 
 /// `round` names buckets that no earlier round has used. `share` is what one replica should admit.
 #[track_caller]
@@ -103,12 +103,11 @@ fn the_documented_acl_is_enough_and_its_password_is_shown_nowhere() {
     assert_eq!((client.admitted(&call("tenant", "acme"), 3), used(&client, "acme")), (3, 3));
     eventually("a heartbeat is written", || redis.calls("zadd") > 0);
 
-    let commands =
-        [&["status"][..], &["serve", "--help"], &["reset", "api", "tenant=acme"]].map(|args| replica.cli(args));
+    let commands = [&["status"][..], &["serve", "--help"], &["reset", "tenant=acme"]].map(|args| replica.cli(args));
     assert!(commands.iter().all(|output| output.code == Some(0)), "{commands:?}");
     assert_eq!(used(&client, "acme"), 0);
     assert_eq!(redis.command(&["ACL", "LOG"]).list(), []);
-    let metrics = crate::support::http::get(&replica.http_url("/metrics")).body;
+    let metrics = http::get(&replica.http_url("/metrics")).body;
     for text in [replica.logs(), metrics, format!("{commands:?}")] {
         assert!(!text.contains(PASSWORD), "{text}");
     }

@@ -54,12 +54,14 @@ fn a_live_resharding_loses_no_count() {
     let cluster = RedisCluster::start(2);
     let replicas = [service(&cluster.url()).start()];
     let allowed = under_load(&replicas, TENANTS, |load| {
-        let moves: Vec<_> = (0..TENANTS).map(hash_tag).map(|tag| (cluster.slot(&tag), cluster.owner(&tag))).collect();
-        moves.iter().for_each(|&(slot, from)| cluster.begin_migration(slot, from, 1 - from));
+        // One way only: two nodes that swap slots at once can each come to believe that the other has them.
+        let tags = (0..TENANTS).map(hash_tag).filter(|tag| cluster.owner(tag) == 0);
+        let slots: Vec<i64> = tags.map(|tag| cluster.slot(&tag)).collect();
+        slots.iter().for_each(|&slot| cluster.begin_migration(slot, 0, 1));
         load.wait_for_progress();
-        moves.iter().for_each(|&(slot, from)| _ = cluster.migrate_keys(slot, from, 1 - from, 10));
+        assert!(slots.iter().map(|&slot| cluster.migrate_keys(slot, 0, 1, 10)).sum::<usize>() > 1);
         load.wait_for_progress();
-        moves.iter().for_each(|&(slot, from)| cluster.finish_migration(slot, from, 1 - from));
+        slots.iter().for_each(|&slot| cluster.finish_migration(slot, 0, 1));
     });
     assert_eq!(charged(&replicas[0]), allowed);
     assert_eq!(replicas[0].metric("tidegate_store_failures_total", &[]).unwrap_or(0.0), 0.0);
