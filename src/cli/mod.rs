@@ -45,10 +45,10 @@ enum Command {
 pub fn run() -> ExitCode {
     end_quietly_when_stdout_closes();
     // It fails only if a provider is installed already.
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 
-    let matches = environment::skip_unset(Command::command()).get_matches_from(with_command(std::env::args_os()));
-    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let command = parse(with_command(std::env::args_os())).unwrap_or_else(|error| error.exit());
     command.run().unwrap_or_else(|error| {
         if is_closed_pipe(&error) {
             return ExitCode::from(CLOSED_PIPE);
@@ -71,6 +71,19 @@ impl Command {
                 io::stdout().write_all(&script)?;
                 Ok(ExitCode::SUCCESS)
             }
+        }
+    }
+}
+
+fn parse(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
+    let mut all = environment::skip_unset(Command::command());
+    match all.try_get_matches_from_mut(&arguments) {
+        Ok(matches) => Command::from_arg_matches(&matches),
+        Err(mut error) => {
+            if let Some(chosen) = arguments.get(1).and_then(|name| all.find_subcommand(name)) {
+                environment::name_variable(&mut error, chosen);
+            }
+            Err(error)
         }
     }
 }

@@ -46,10 +46,10 @@ struct Replica {
 /// Serves until a signal ends it.
 pub fn run(settings: Settings) -> anyhow::Result<()> {
     log::start(&settings.log);
-    go::review(environment::variables())?;
     allow_many_connections();
 
     let redis = Redis::from_settings(&settings.redis)?;
+    go::review(environment::variables(), redis.is_some())?;
     let engine = Engine::start(settings.limiter.clone(), &settings.rules, redis)?;
     if engine.redis.is_none() {
         tracing::warn!("REDIS_URL is not set: using the embedded store, whose buckets no other replica shares");

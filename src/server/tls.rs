@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
@@ -129,6 +130,7 @@ impl Files {
     }
 
     fn config(&self) -> anyhow::Result<Arc<ServerConfig>> {
+        let provider = CryptoProvider::get_default().context("no TLS provider is installed")?;
         let verifier = match &self.authorities {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(authorities) => {
@@ -136,10 +138,11 @@ impl Files {
                 for authority in authorities {
                     roots.add(authority.clone()).context("GRPC_CLIENT_TLS_CACERT holds an unusable certificate")?;
                 }
-                WebPkiClientVerifier::builder(roots.into()).build()?
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?
             }
         };
-        let mut config = ServerConfig::builder()
+        let mut config = ServerConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(self.chain.clone(), self.key.clone_key())
             .context("GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY are not a usable pair")?;

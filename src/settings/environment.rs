@@ -2,6 +2,8 @@
 
 use std::ffi::OsStr;
 
+use clap::error::{ContextKind, ContextValue};
+
 /// envoyproxy/ratelimit gives these a meaning when they are empty: every interface, and no folder.
 const MEANINGFUL_WHEN_EMPTY: [&str; 3] = ["HOST", "GRPC_HOST", "RUNTIME_APPDIRECTORY"];
 
@@ -25,4 +27,14 @@ pub fn skip_unset(command: clap::Command) -> clap::Command {
     command
         .mut_args(|argument| if argument.get_env().is_some_and(skipped) { argument.env(None) } else { argument })
         .mut_subcommands(skip_unset)
+}
+
+/// Blames a bad value on the variable that held it. clap names only the flag, which the user may never have typed.
+pub fn name_variable(error: &mut clap::Error, command: &clap::Command) {
+    let text = |kind| error.get(kind).map(ContextValue::to_string);
+    let (Some(flag), Some(value)) = (text(ContextKind::InvalidArg), text(ContextKind::InvalidValue)) else { return };
+    let variable = command.get_arguments().find(|argument| argument.to_string() == flag).and_then(clap::Arg::get_env);
+    if let Some(name) = variable.filter(|name| std::env::var_os(name).is_some_and(|held| held == *value)) {
+        error.insert(ContextKind::InvalidArg, ContextValue::String(name.display().to_string()));
+    }
 }

@@ -3,7 +3,7 @@
 use super::parse;
 
 #[derive(Clone, Copy)]
-enum Effect {
+pub(super) enum Effect {
     /// A setting of the same name reads it.
     Honoured,
     /// It changes no decision here, for this reason.
@@ -13,7 +13,7 @@ enum Effect {
 }
 
 /// Names are separated by spaces, and a final `*` stands for any ending.
-const VARIABLES: &[(&str, Effect)] = &[
+pub(super) const VARIABLES: &[(&str, Effect)] = &[
     (
         "HOST PORT DEBUG_HOST DEBUG_PORT GRPC_HOST GRPC_PORT GRPC_UDS GRPC_MAX_CONNECTION_AGE \
          GRPC_MAX_CONNECTION_AGE_GRACE GRPC_SERVER_USE_TLS GRPC_SERVER_TLS_CERT GRPC_SERVER_TLS_KEY \
@@ -33,7 +33,8 @@ const VARIABLES: &[(&str, Effect)] = &[
     ),
     (
         "USE_STATSD STATSD_HOST STATSD_PORT STATS_FLUSH_INTERVAL EXTRA_TAGS DISABLE_STATS NEAR_LIMIT_RATIO \
-         USE_PROMETHEUS PROMETHEUS_ADDR PROMETHEUS_PATH TRACING_ENABLED TRACING_SERVICE_NAME \
+         USE_DOG_STATSD USE_DOG_STATSD_MOGRIFIERS DOG_STATSD_MOGRIFIER_* USE_PROMETHEUS PROMETHEUS_ADDR \
+         PROMETHEUS_PATH PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS TRACING_ENABLED TRACING_SERVICE_NAME \
          TRACING_SERVICE_NAMESPACE TRACING_SERVICE_INSTANCE_ID TRACING_EXPORTER_PROTOCOL TRACING_SAMPLING_RATE",
         Effect::Honoured,
     ),
@@ -85,25 +86,25 @@ const VARIABLES: &[(&str, Effect)] = &[
         Effect::None("the only limit headers are those of LIMIT_RESPONSE_HEADERS_ENABLED"),
     ),
     (
-        "USE_DOG_STATSD USE_DOG_STATSD_MOGRIFIERS DOG_STATSD_MOGRIFIER_*",
-        Effect::None("metrics go to Prometheus, OTLP or plain statsd"),
-    ),
-    (
-        "PROMETHEUS_MAPPER_YAML PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS SANITIZE_DESCRIPTOR_METRIC_DOTS",
-        Effect::None("metric names and units are those of the default mapping"),
+        "PROMETHEUS_MAPPER_YAML SANITIZE_DESCRIPTOR_METRIC_DOTS",
+        Effect::None("metric names are those of the default mapping"),
     ),
 ];
 
-/// Variables that ask for what tidegate lacks.
+/// Every variable that stops the start, a line each.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.join("\n"))]
 pub struct Unsupported(Vec<String>);
 
 /// Logs each variable that has no effect, and refuses those that cannot be ignored. Values are never shown.
-pub fn review(variables: impl Iterator<Item = (String, String)>) -> Result<(), Unsupported> {
+pub fn review(variables: impl Iterator<Item = (String, String)>, has_redis: bool) -> Result<(), Unsupported> {
     let mut refused = Vec::new();
     for (name, value) in variables {
         match effect(&name) {
+            // There, Redis has a default address. Here, the replicas would quietly stop sharing their buckets.
+            Some(Effect::None(_)) if name.starts_with("REDIS_") && !has_redis => {
+                refused.push(format!("{name} is set, but REDIS_URL is not: set that, or unset this"));
+            }
             Some(Effect::None(reason)) => tracing::warn!("{name} has no effect: {reason}"),
             Some(Effect::Only { accepted, otherwise }) if !accepted(&value) => {
                 refused.push(format!("{name} asks for what tidegate lacks: {otherwise}"));

@@ -3,6 +3,8 @@
 pub mod environment;
 pub mod go;
 pub mod parse;
+#[cfg(test)]
+mod tests;
 
 use crate::api::admin::AdminSettings;
 use crate::api::wire::ResponseSettings;

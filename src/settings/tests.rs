@@ -1,0 +1,67 @@
+use std::collections::BTreeSet;
+
+use clap::Args;
+
+use super::Settings;
+use super::go::{Effect, VARIABLES};
+
+const REFERENCE: &str = include_str!("../../docs/settings.md");
+const MIGRATING: &str = include_str!("../../docs/migrating.md");
+
+fn arguments() -> Vec<clap::Arg> {
+    Settings::augment_args(clap::Command::new("serve")).get_arguments().cloned().collect()
+}
+
+fn variable(argument: &clap::Arg) -> &str {
+    argument.get_env().and_then(|name| name.to_str()).unwrap_or_else(|| panic!("{} has no variable", argument.get_id()))
+}
+
+fn go_variables() -> impl Iterator<Item = (&'static str, Effect)> {
+    VARIABLES.iter().flat_map(|&(names, effect)| names.split(' ').map(move |name| (name, effect)))
+}
+
+#[test]
+fn a_go_variable_is_called_honoured_exactly_if_a_setting_reads_it() {
+    let arguments = arguments();
+    let read: BTreeSet<_> = arguments.iter().map(variable).collect();
+    let mut seen = BTreeSet::new();
+    for (name, effect) in go_variables() {
+        assert!(seen.insert(name), "{name} is listed twice");
+        // These are named by the value of another, so that no flag can stand for them.
+        if name != "DOG_STATSD_MOGRIFIER_*" {
+            assert_eq!(read.contains(name), matches!(effect, Effect::Honoured), "{name}");
+        }
+    }
+}
+
+#[test]
+fn the_reference_has_a_row_for_every_setting_with_its_flag_and_default() {
+    for argument in &arguments() {
+        let (name, flag) = (variable(argument), argument.get_long().unwrap());
+        let row = REFERENCE.lines().find(|row| row.starts_with(&format!("| `{name}` |")));
+        let row = row.unwrap_or_else(|| panic!("docs/settings.md has no row for {name}"));
+        if flag != name.to_lowercase().replace('_', "-") {
+            assert!(row.contains(&format!("`--{flag}`")), "the row of {name} lacks its flag, --{flag}");
+        }
+        if let [default] = argument.get_default_values()
+            && !default.is_empty()
+        {
+            assert!(row.contains(&format!("| `{}` |", default.display())), "the row of {name} lacks {default:?}");
+        }
+    }
+}
+
+#[test]
+fn the_reference_has_no_row_for_a_setting_that_does_not_exist() {
+    let arguments = arguments();
+    for (name, _) in REFERENCE.lines().filter_map(|row| row.strip_prefix("| `")?.split_once("` |")) {
+        assert!(arguments.iter().any(|argument| variable(argument) == name), "{name}");
+    }
+}
+
+#[test]
+fn the_migration_guide_names_every_go_variable_that_is_not_honoured() {
+    for (name, _) in go_variables().filter(|(_, effect)| !matches!(effect, Effect::Honoured)) {
+        assert!(MIGRATING.contains(&format!("`{name}`")), "{name}");
+    }
+}

@@ -1,0 +1,160 @@
+//! What is refused past a bound, and that the service goes on serving.
+
+use std::io::Write;
+
+use prost::Message;
+use serde_json::{Value, json};
+use tonic::Code;
+
+use super::frames::{HEADERS, Link, SHOULD_RATE_LIMIT, connect, read_until_closed};
+use super::{post, service};
+use crate::support::{Call, Signal, eventually, eventually_some, http};
+
+const MIB: usize = 1 << 20;
+
+fn call_of_size(bytes: usize) -> Call {
+    let with_value = |length| Call::new("api", "").entry("tenant", &"x".repeat(length));
+    let overhead = with_value(3 * MIB).request.encoded_len() - 3 * MIB;
+    with_value(bytes - overhead)
+}
+
+#[test]
+fn a_message_may_be_4_mib() {
+    let server = service().start();
+    let grpc = server.grpc();
+    assert_eq!(grpc.send(&call_of_size(4 * MIB)).remaining(), 2);
+    let status = grpc.try_send(&call_of_size(4 * MIB + 1)).unwrap_err();
+    assert_eq!((status.code(), status.message()), (Code::ResourceExhausted, "a request may be at most 4 MiB"));
+    assert!(grpc.check("api", "tenant=a").allowed());
+}
+
+#[test]
+fn an_http_body_may_be_4_mib_and_a_larger_one_is_refused_unread() {
+    let server = service().start();
+    let check = r#"{"tenant_id": "a"}"#;
+    assert_eq!(post(&server, "/v1/check", check.to_owned() + &" ".repeat(4 * MIB - check.len())).status, 200);
+    for path in ["/v1/check", "/json"] {
+        let mut socket = connect(server.address("http"));
+        write!(socket, "POST {path} HTTP/1.1\r\nhost: t\r\ncontent-length: {}\r\n\r\n", 4 * MIB + 1).unwrap();
+        let response = read_until_closed(socket);
+        assert!(response.starts_with("HTTP/1.1 413") && response.contains("4 MiB"), "{response}");
+    }
+}
+
+#[test]
+fn a_request_may_have_1024_descriptors_of_64_entries() {
+    let server = service().start();
+    let grpc = server.grpc();
+    let cases = [(1024, 1, None), (1, 64, None), (1025, 1, Some("1024 descriptors")), (1, 65, Some("64 entries"))];
+    for (descriptors, entries, bound) in cases {
+        let descriptor = vec!["tenant=a"; entries].join(",");
+        let call = (1..descriptors).fold(Call::new("api", &descriptor), |call, _| call.and(&descriptor));
+        let descriptor = json!({"entries": vec![json!({"key": "tenant", "value": "b"}); entries]});
+        let response = post(&server, "/json", json!({"domain": "api", "descriptors": vec![descriptor; descriptors]}));
+        match (grpc.try_send(&call), bound) {
+            (Ok(answer), None) => {
+                assert_eq!(answer.statuses.len(), descriptors);
+                assert_eq!(response.json()["statuses"].as_array().map(Vec::<Value>::len), Some(descriptors));
+            }
+            (Err(status), Some(bound)) => {
+                assert!(status.code() == Code::InvalidArgument && status.message().contains(bound), "{status}");
+                assert!(response.status == 400 && response.body.contains(bound), "{response:?}");
+            }
+            (outcome, _) => panic!("{descriptors} descriptors of {entries}: {outcome:?}"),
+        }
+    }
+}
+
+#[test]
+fn idle_and_slow_connections_are_closed_and_a_used_grpc_one_is_not() {
+    let server = service().env("IDLE_TIMEOUT", "1s").env("READ_TIMEOUT", "500ms").start();
+    let mut used = eventually_some("a first call beats the timeout", || {
+        let mut link = Link::over(connect(server.address("grpc")));
+        link.check("early").map(|_| link)
+    });
+    let sending = |listener, text: &str| {
+        let mut socket = connect(server.address(listener));
+        socket.write_all(text.as_bytes()).unwrap();
+        socket
+    };
+    let slow_body = sending("http", "POST /v1/check HTTP/1.1\r\nhost: t\r\ncontent-length: 20\r\n\r\n{");
+    let kept_alive = sending("http", "GET /healthcheck HTTP/1.1\r\nhost: t\r\n\r\n");
+    let silent =
+        [("http", ""), ("http", "GET /healthcheck HT"), ("admin", "GET / HT"), ("grpc", ""), ("grpc", "PRI *")];
+    let silent = silent.map(|(listener, text)| sending(listener, text));
+
+    let response = read_until_closed(slow_body);
+    assert!(response.starts_with("HTTP/1.1 408") && response.contains("within 500ms"), "{response}");
+    assert!(read_until_closed(kept_alive).starts_with("HTTP/1.1 200"));
+    silent.into_iter().for_each(|socket| drop(read_until_closed(socket)));
+
+    let stalled = used.open(SHOULD_RATE_LIMIT);
+    assert!(used.find(HEADERS, stalled).is_some(), "a call whose message never comes is answered with an error");
+    assert_eq!(used.check("a"), Some(true));
+}
+
+#[test]
+fn thousands_of_cancelled_calls_do_not_cost_the_connection() {
+    let server = service().start();
+    let mut link = Link::over(connect(server.address("grpc")));
+    assert_eq!(link.check("before"), Some(true));
+    for round in 0..3 {
+        // Stopped, the server finds each call cancelled before it could accept it, as after a stall.
+        server.signal(Signal::STOP);
+        for _ in 0..3000 {
+            let stream = link.open(SHOULD_RATE_LIMIT);
+            link.finish(stream, &Call::new("api", "tenant=cancelled").request);
+            link.cancel(stream);
+        }
+        std::thread::scope(|scope| {
+            scope.spawn(|| link.flush());
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            server.signal(Signal::CONT);
+        });
+        assert_eq!(link.check(&format!("after-{round}")), Some(true));
+    }
+}
+
+#[test]
+fn connections_past_the_bound_are_closed_until_others_leave() {
+    let server = service().env("MAX_CONNECTIONS", "2").start();
+    let link = || Link::over(connect(server.address("grpc")));
+    let (mut first, mut second) = (link(), link());
+    assert_eq!((first.check("a"), second.check("a")), (Some(true), Some(true)));
+    assert_eq!(link().check("a"), None);
+    server.wait_for_log("at most 2 may be open");
+    assert_eq!(http::get(&server.http_url("/healthcheck")).status, 200);
+    drop(first);
+    eventually("a place is free", || link().check("a").is_some());
+}
+
+#[test]
+fn work_in_flight_is_bounded_and_the_room_comes_back() {
+    let server = service().env("THREADS", "1").env("READ_TIMEOUT", "10m").start();
+    let stall = |_| {
+        let mut link = Link::over(connect(server.address("grpc")));
+        for _ in 0..4096 {
+            link.open(SHOULD_RATE_LIMIT);
+        }
+        link.flush();
+        link
+    };
+    // Five, since a call refused while one of ours is in flight leaves its room free.
+    let stalled = [0; 5].map(stall);
+    let grpc = server.grpc();
+    let call = Call::new("api", "unmatched=a");
+    let status = eventually_some("the thread is full", || grpc.try_send(&call).err());
+    assert!(status.code() == Code::ResourceExhausted && status.message().contains("128 MiB"), "{status}");
+    assert_eq!(http::get(&server.http_url("/healthcheck")).status, 200);
+    drop(stalled);
+    eventually("calls are answered again", || grpc.try_send(&call_of_size(4 * MIB)).is_ok());
+}
+
+#[test]
+fn running_out_of_file_descriptors_is_survived() {
+    let server = service().wrapper(&["prlimit", "--nofile=64:64"]).start();
+    let crowd: Vec<_> = (0..80).map(|_| connect(server.address("grpc"))).collect();
+    server.wait_for_log("cannot accept a connection");
+    drop(crowd);
+    assert!(server.grpc().check("api", "tenant=a").allowed());
+}
