@@ -21,8 +21,8 @@ pub(super) const VARIABLES: &[(&str, Effect)] = &[
         Effect::Honoured,
     ),
     (
-        "RUNTIME_ROOT RUNTIME_SUBDIRECTORY RUNTIME_APPDIRECTORY MERGE_DOMAIN_CONFIG CACHE_KEY_PREFIX \
-         USE_CALENDAR_MONTH_RATE_LIMIT SHADOW_MODE QUOTA_MODE RESPONSE_DYNAMIC_METADATA \
+        "RUNTIME_ROOT RUNTIME_SUBDIRECTORY RUNTIME_APPDIRECTORY RUNTIME_WATCH_ROOT MERGE_DOMAIN_CONFIG \
+         CACHE_KEY_PREFIX USE_CALENDAR_MONTH_RATE_LIMIT SHADOW_MODE QUOTA_MODE RESPONSE_DYNAMIC_METADATA \
          LIMIT_RESPONSE_HEADERS_ENABLED LIMIT_LIMIT_HEADER LIMIT_REMAINING_HEADER LIMIT_RESET_HEADER",
         Effect::Honoured,
     ),
@@ -59,7 +59,6 @@ pub(super) const VARIABLES: &[(&str, Effect)] = &[
             otherwise: "AWS IAM authentication is missing; unset it and use REDIS_AUTH or REDIS_AUTH_FILE",
         },
     ),
-    ("RUNTIME_WATCH_ROOT", Effect::None("edits and symlink swaps are both noticed")),
     ("RUNTIME_IGNOREDOTFILES", Effect::None("hidden files are always skipped")),
     (
         "FORCE_START_WITHOUT_INITIAL_CONFIG HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED",

@@ -47,12 +47,13 @@ fn empty_variables_and_kubernetes_service_links_count_as_unset() {
 
 #[test]
 fn a_variable_without_effect_gets_one_line_without_its_value() {
-    let variables = "BACKEND_TYPE=redis CONFIG_TYPE=FILE LOCAL_CACHE_SIZE_IN_BYTES=1000 REDIS_PERSECOND_AUTH=hunter2";
+    let variables =
+        "BACKEND_TYPE=redis CONFIG_TYPE=FILE LOCAL_CACHE_SIZE_IN_BYTES=1000 XDS_CLIENT_BACKOFF_JITTER=hunter2";
     let server = with(service(), variables).start();
     let logs = server.logs();
     let lines: Vec<_> = logs.lines().filter(|line| line.contains("has no effect")).collect();
     assert!(lines.len() == 2 && !logs.contains("hunter2"), "{logs}");
-    assert!(lines[0].contains("LOCAL_CACHE_SIZE_IN_BYTES") && lines[1].contains("REDIS_PERSECOND_AUTH"), "{logs}");
+    assert!(lines[0].contains("LOCAL_CACHE_SIZE_IN_BYTES") && lines[1].contains("XDS_CLIENT"), "{logs}");
 }
 
 #[test]
