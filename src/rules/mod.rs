@@ -5,6 +5,8 @@
 
 mod canary;
 mod compile;
+mod diff;
+mod explain;
 mod files;
 mod finding;
 mod format;
@@ -16,8 +18,14 @@ mod reload;
 mod rule;
 mod set;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod tree;
 
+use std::fmt;
+
+pub use diff::Change;
+pub use explain::{Explanation, MatchedNode, ReachedBucket};
 pub use finding::{Finding, LoadError, Origin, Severity};
 pub use format::json_schema;
 pub use lookup::Matches;
@@ -69,4 +77,16 @@ pub enum Policy {
     Deny,
     /// gRPC UNAVAILABLE, so that Envoy's failure_mode_deny decides
     Error,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
 }

@@ -73,7 +73,7 @@ impl Rule {
     /// `Matches::shadow` or `Matches::trial_rate_limit`.
     #[inline]
     pub fn key(&self, entries: &[Entry<'_>], trial: bool, arena: &mut BytesMut) -> Key {
-        self.template.fill(entries, (trial && self.trial_apart).then_some(TRIAL_SUFFIX), arena)
+        self.template.fill(entries, (self.trial_apart && (trial || self.shadow)).then_some(TRIAL_SUFFIX), arena)
     }
 
     /// How many of a descriptor's entries lead to this rule.

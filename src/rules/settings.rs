@@ -63,24 +63,18 @@ impl Default for RuleSettings {
 }
 
 impl RuleSettings {
-    /// The file or folder that holds the rules.
-    pub fn path(&self) -> PathBuf {
-        self.location().path
-    }
-
     pub(super) fn location(&self) -> Location {
-        let parts = [&self.runtime_root, &self.runtime_subdirectory, &self.runtime_appdirectory]
-            .map(|part| part.as_deref().filter(|part| !part.is_empty()));
+        let parts = [&self.runtime_root, &self.runtime_subdirectory, &self.runtime_appdirectory].map(Option::as_deref);
         match (&self.rules, parts) {
             (Some(path), _) => Location { path: path.clone(), with_namesakes: false },
-            (None, [None, None, None]) => Location { path: DEFAULT_FOLDER.into(), with_namesakes: false },
+            (None, [None, None, None | Some("")]) => Location { path: DEFAULT_FOLDER.into(), with_namesakes: false },
             (None, [root, subdirectory, folder]) => {
-                let mut path = PathBuf::from(root.unwrap_or(DEFAULT_RUNTIME_ROOT));
                 // Go joins a part that starts with a slash, where `push` would start afresh.
-                for part in [subdirectory.unwrap_or(""), folder.unwrap_or(DEFAULT_FOLDER)] {
-                    path.push(part.trim_matches('/'));
-                }
-                Location { path, with_namesakes: self.runtime_watch_root }
+                let below =
+                    [subdirectory.unwrap_or(""), folder.unwrap_or(DEFAULT_FOLDER)].map(|part| part.trim_matches('/'));
+                let mut path = PathBuf::from(root.unwrap_or(DEFAULT_RUNTIME_ROOT));
+                path.extend(below);
+                Location { path, with_namesakes: self.runtime_watch_root && !below[1].is_empty() }
             }
         }
     }

@@ -82,6 +82,17 @@ impl Node {
         self.path.iter().map(|step| step.label.as_str()).collect::<Vec<_>>().join(":")
     }
 
+    /// What it says of cost, failure and keys, in words.
+    pub fn settings(&self) -> Vec<String> {
+        let settings = [
+            self.cost.map(|cost| format!("cost {cost}")),
+            self.on_failure.map(|policy| format!("on_failure {policy}")),
+            self.step().shared.as_ref().map(|_| "values share a bucket".into()),
+            (!self.step().keyed).then(|| "not keyed".into()),
+        ];
+        settings.into_iter().flatten().collect()
+    }
+
     pub fn limits(&self) -> &[Rule] {
         self.limits.as_deref().unwrap_or_default()
     }

@@ -25,8 +25,11 @@ pub fn resolve(nodes: &mut [Node], tenant_key: &str, findings: &mut Findings) {
     }
     let mut apart = HashSet::new();
     for group in groups.values().map(|rules| Group::new(rules)) {
+        let has_unkeyed = group.rules.iter().any(|rule| rule.path.iter().any(|step| !step.keyed));
         for &rule in group.rules {
-            if is_trial(rule) && (is_enforced_on_own_key(rule, tenant_key) || group.may_reach_key_of(rule)) {
+            // A shadow `rate_limit` takes the place of the others, unless `keyed: false` lets them meet.
+            let runs_beside = is_trial(rule) && (has_unkeyed || !(rule.shadow && rule.is_rate_limit));
+            if runs_beside && (is_enforced_on_own_key(rule, tenant_key) || group.may_reach_key_of(rule)) {
                 apart.insert(rule.id.clone());
             }
             if ends_unkeyed(rule)

@@ -51,7 +51,11 @@ impl Matcher {
 
     /// The values, if it matches no others.
     pub fn exact(&self) -> Option<&[String]> {
-        Some(self.values()).filter(|values| !values.is_empty() && !values.iter().any(|value| is_wildcard(value)))
+        Some(self.values()).filter(|values| !values.is_empty() && !self.has_wildcard())
+    }
+
+    pub fn has_wildcard(&self) -> bool {
+        self.values().iter().any(|value| is_wildcard(value))
     }
 
     /// False only if `value` certainly does not match.

@@ -1,0 +1,81 @@
+//! `tidegate explain`.
+
+use std::process::ExitCode;
+
+use super::EntryArgument;
+use crate::cli::table::{self, printable};
+use crate::rules::{Explanation, RuleSet, RuleSettings};
+
+const NO_LIMIT: u8 = 3;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exit status: 0 a limit applies; 1 the rules do not load; 2 bad usage; 3 no limit applies.")]
+pub struct Explain {
+    /// A descriptor's entries in order, such as tenant=acme route=/export
+    #[arg(required = true, value_name = "KEY=VALUE")]
+    entries: Vec<EntryArgument>,
+
+    /// Needed only when several domains are loaded
+    #[arg(long)]
+    domain: Option<String>,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    settings: RuleSettings,
+}
+
+impl Explain {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let rules =
+            RuleSet::review(&self.settings).map_err(|error| anyhow::anyhow!("the rules do not load\n{error}"))?;
+        let domain =
+            rules.choose_domain(self.domain.as_deref()).map_err(|error| anyhow::anyhow!("--domain: {error}"))?;
+        let entries: Vec<_> = self.entries.iter().map(EntryArgument::entry).collect();
+        let explanation = domain.explain(&entries);
+        if self.json {
+            println!("{}", serde_json::to_string_pretty(&explanation)?);
+        } else {
+            self.print(&explanation);
+        }
+        Ok(if explanation.buckets.is_empty() { ExitCode::from(NO_LIMIT) } else { ExitCode::SUCCESS })
+    }
+
+    fn print(&self, explanation: &Explanation<'_>) {
+        let Explanation { domain, version, mode, nodes, buckets, .. } = explanation;
+        let policy = explanation.on_failure.map_or("as ON_FAILURE says".into(), |policy| policy.to_string());
+        println!("domain {}, version {version}, mode {mode}, on_failure {policy}\n", printable(domain));
+        if !nodes.is_empty() {
+            let rows = nodes.iter().map(|node| {
+                let entry = "  ".repeat(node.depth - 1) + &node.entry;
+                vec![entry, node.matched_by.clone(), node.origin.to_string(), node.effects.join("; ")]
+            });
+            println!("{}\n", table::render(&["ENTRY", "MATCHED BY", "WHERE", "EFFECT"], rows));
+        }
+        let deepest = nodes.iter().map(|node| node.depth).max().unwrap_or(0);
+        match self.entries.get(deepest).map(|entry| printable(&entry.key)) {
+            Some(_) if explanation.names_slot && deepest + 1 == self.entries.len() => {
+                println!("The last entry names a concurrency slot.\n");
+            }
+            Some(key) => println!("No node matches entry {} ({key}). Order and letter case count.\n", deepest + 1),
+            None => {}
+        }
+        if buckets.is_empty() {
+            println!("No limit applies.");
+            return;
+        }
+        let rows = buckets.iter().map(|bucket| {
+            let state = if bucket.enforced { "enforced" } else { "not enforced" };
+            vec![
+                bucket.limit.clone(),
+                state.into(),
+                bucket.cost.to_string(),
+                bucket.origin.to_string(),
+                bucket.key.clone(),
+            ]
+        });
+        println!("{}", table::render(&["LIMIT", "STATE", "COST", "WHERE", "REDIS KEY"], rows));
+    }
+}

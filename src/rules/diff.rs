@@ -1,0 +1,168 @@
+//! What one set of rules changes from another.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use serde::Serialize;
+
+use super::canary::Gate;
+use super::key::Template;
+use super::matcher::Matcher;
+use super::tree::Node;
+use super::{Domain, Entry, Origin, RuleSet};
+
+/// With only `after` it is an addition, and with only `before` a removal.
+#[derive(Debug, Serialize)]
+pub struct Change {
+    pub domain: String,
+    /// A rule's id, a node's, or a key of the file.
+    pub subject: String,
+    pub before: Option<String>,
+    pub after: Option<String>,
+    /// Whether a rule that stays gets other keys, and so forgets what was used.
+    pub resets_usage: bool,
+    /// In the new rules, or in the old ones for a removal.
+    #[serde(flatten)]
+    pub origin: Origin,
+}
+
+/// One thing that a domain says.
+struct Fact<'r> {
+    subject: String,
+    /// Tells apart the facts of one subject.
+    aspect: String,
+    text: String,
+    origin: &'r Origin,
+    keys: Option<&'r Template>,
+}
+
+impl RuleSet {
+    /// Layout, comments, and an order that decides nothing make no change.
+    pub fn changes_from(&self, old: &RuleSet) -> Vec<Change> {
+        let names: BTreeSet<_> = self.domains().iter().chain(old.domains()).map(|domain| &domain.name).collect();
+        let mut changes = Vec::new();
+        for name in names {
+            let (old, new) = (old.domain(name.as_bytes()), self.domain(name.as_bytes()));
+            let facts_of = |domain, other| Option::map(domain, |domain| facts(domain, other)).unwrap_or_default();
+            compare(name, facts_of(old, new), facts_of(new, old), &mut changes);
+        }
+        changes
+    }
+}
+
+fn compare(domain: &str, old: Vec<Fact<'_>>, new: Vec<Fact<'_>>, changes: &mut Vec<Change>) {
+    let mut unmatched: HashMap<_, _> = old.iter().map(|fact| ((&fact.subject, &fact.aspect), fact)).collect();
+    let change = |fact: &Fact<'_>, before: Option<&Fact<'_>>, after: Option<&Fact<'_>>| Change {
+        domain: domain.into(),
+        subject: fact.subject.clone(),
+        before: before.map(|fact| fact.text.clone()),
+        after: after.map(|fact| fact.text.clone()),
+        resets_usage: before.zip(after).is_some_and(|(before, after)| before.keys != after.keys),
+        origin: fact.origin.clone(),
+    };
+    for after in &new {
+        let before = unmatched.remove(&(&after.subject, &after.aspect));
+        if before.is_none_or(|before| before.text != after.text || before.keys != after.keys) {
+            changes.push(change(after, before, Some(after)));
+        }
+    }
+    let removed = old.iter().filter(|fact| unmatched.contains_key(&(&fact.subject, &fact.aspect)));
+    changes.extend(removed.map(|before| change(before, Some(before), None)));
+}
+
+fn facts<'r>(domain: &'r Domain, other: Option<&Domain>) -> Vec<Fact<'r>> {
+    let fact = |subject: &str, aspect: &str, text: String, origin| Fact {
+        subject: subject.into(),
+        aspect: aspect.into(),
+        text,
+        origin,
+        keys: None,
+    };
+    let settings = [
+        ("version", Some(domain.version.to_string())),
+        ("mode", Some(domain.mode.to_string())),
+        ("on_failure", domain.on_failure.map(|policy| policy.to_string())),
+        ("tenant_key", Some(domain.tenant_key.clone())),
+        ("route_key", Some(domain.route_key.clone())),
+    ];
+    let top = &domain.override_rule.origin;
+    let mut facts: Vec<_> =
+        settings.into_iter().filter_map(|(key, text)| Some(fact(key, "file", text?, top))).collect();
+    for node in &domain.nodes {
+        let (id, step) = (node.id(), node.step());
+        let settings = node_settings(node);
+        if !settings.is_empty() {
+            facts.push(fact(&id, "node", settings.join(", ") + &rollout(&node.gate, domain), &step.origin));
+        }
+        for member in members(node) {
+            let text = format!("matches {}", step.shown(&member));
+            facts.push(fact(&id, &text, text.clone(), &step.origin));
+        }
+        for rule in node.rules() {
+            let name = rule.name.as_ref().filter(|_| rule.is_rate_limit).map(|name| format!(", named {name}"));
+            let text = rule.describe() + &name.unwrap_or_default() + &rollout(&rule.gate, domain);
+            facts.push(Fact { keys: Some(&rule.template), ..fact(&rule.id, "rule", text, &rule.origin) });
+        }
+    }
+    for (node, previous) in file_order(domain, other) {
+        let text = previous.map_or("tried first".into(), |previous| format!("tried after {}", previous.step().label));
+        facts.push(fact(&node.id(), "order", text, &node.step().origin));
+    }
+    facts
+}
+
+fn node_settings(node: &Node) -> Vec<String> {
+    let step = node.step();
+    let mut settings = node.settings();
+    let flags = [
+        ("exempt", node.limits.is_some() && node.limits().is_empty()),
+        (
+            "no limit",
+            node.limits.is_none() && node.rate_limit.is_none() && node.children.is_empty() && settings.is_empty(),
+        ),
+        ("unlimited", node.rate_limit.is_some() && node.window().is_none()),
+        ("redact", step.redact),
+        ("detailed_metric", step.detailed_metric),
+        ("value_to_metric", step.value_to_metric),
+    ];
+    settings.extend(flags.into_iter().filter(|(_, set)| *set).map(|(flag, _)| flag.to_owned()));
+    if let Some(rate_limit) = &node.rate_limit {
+        settings.extend(rate_limit.quota.then(|| "quota_mode".into()));
+        settings.extend(rate_limit.replaces.iter().map(|name| format!("replaces {name}")));
+        settings.extend(rate_limit.metadata.clone().map(|map| format!("metadata {}", serde_json::Value::Object(map))));
+    }
+    settings
+}
+
+fn rollout(gate: &Gate, domain: &Domain) -> String {
+    match gate {
+        Gate::Enforced => String::new(),
+        Gate::Shadow => ", in shadow".into(),
+        Gate::Canary(canary) => {
+            let key = domain.tenant_key.as_bytes();
+            let tenants = canary.tenants.iter().map(|value| format!(" + {}", domain.shown(Entry { key, value })));
+            format!(", enforced for {}%{}", canary.percent, tenants.collect::<String>())
+        }
+    }
+}
+
+fn members(node: &Node) -> BTreeSet<String> {
+    match &node.step().matcher {
+        Matcher::Values(values) => values.iter().cloned().collect(),
+        Matcher::Cidr(networks) => networks.iter().map(ToString::to_string).collect(),
+        _ => BTreeSet::new(),
+    }
+}
+
+/// Each wildcard or regex node that both domains have, with the one that is tried before it.
+fn file_order<'r>(domain: &'r Domain, other: Option<&Domain>) -> Vec<(&'r Node, Option<&'r Node>)> {
+    let is_regex = |node: &Node| matches!(node.step().matcher, Matcher::Regex(_));
+    let is_ordered = |node: &&Node| is_regex(node) || node.step().matcher.has_wildcard();
+    let shared: HashSet<_> =
+        other.into_iter().flat_map(|other| &other.nodes).filter(is_ordered).map(Node::id).collect();
+    let mut last = BTreeMap::new();
+    let with_previous = |node: &'r Node| {
+        let above: Vec<_> = node.path[..node.path.len() - 1].iter().map(|step| &step.label).collect();
+        (node, last.insert((above, &node.step().key, is_regex(node)), node))
+    };
+    domain.nodes.iter().filter(is_ordered).filter(|node| shared.contains(&node.id())).map(with_previous).collect()
+}
