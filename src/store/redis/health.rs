@@ -26,6 +26,7 @@ pub struct NodeReport {
     pub queued: u64,
     pub damaged_keys: u64,
     pub evicting_policy: bool,
+    /// Since this process first asked.
     pub evicted_keys: u64,
 }
 
@@ -74,7 +75,9 @@ struct State {
     outages: usize,
     last_error: Option<String>,
     evicting_policy: bool,
-    evicted_keys: Option<u64>,
+    evicted_keys: u64,
+    /// The node's own count at the last reading.
+    lifetime_evictions: Option<u64>,
     has_connected: bool,
     inspection: Throttle,
     error_log: Throttle,
@@ -146,8 +149,11 @@ impl Health {
 
     pub fn note_evicted_keys(&self, total: u64) {
         let mut state = self.state.lock();
-        let has_grown = state.evicted_keys.replace(total).is_some_and(|before| total > before);
-        if has_grown && state.eviction_log.passes(LOG_INTERVAL) {
+        // A count that has fallen is a restarted server's.
+        let new =
+            state.lifetime_evictions.replace(total).map_or(0, |before| total.checked_sub(before).unwrap_or(total));
+        state.evicted_keys += new;
+        if new > 0 && state.eviction_log.passes(LOG_INTERVAL) {
             warn!(node = self.address, total, "Redis is evicting keys, so limits may be reset early");
         }
     }
@@ -163,7 +169,7 @@ impl Health {
             queued: self.queued.load(Relaxed),
             damaged_keys: self.damaged_keys.load(Relaxed),
             evicting_policy: state.evicting_policy,
-            evicted_keys: state.evicted_keys.unwrap_or(0),
+            evicted_keys: state.evicted_keys,
         }
     }
 }
@@ -202,5 +208,20 @@ impl Outage {
 impl Drop for Outage {
     fn drop(&mut self) {
         self.0.state.lock().outages -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn evictions_are_counted_from_the_first_reading_and_across_restarts() {
+        let health = Health::default();
+        let after = |total| {
+            health.note_evicted_keys(total);
+            health.report().evicted_keys
+        };
+        assert_eq!([100, 103, 0, 2, 1].map(after), [0, 3, 3, 5, 6]);
     }
 }

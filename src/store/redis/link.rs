@@ -127,8 +127,15 @@ impl Link {
         // Not `init`, which would leave its task and socket behind if this future were dropped.
         let task = RefCell::new(client.connect());
         let link = Link { client, task, end: RefCell::default(), awaited: Cell::new(0), replies: Cell::new(0) };
-        link.patiently(async { link.client.wait_for_connect().await.map_err(failure) }).await?;
-        Ok(link)
+        match link.patiently(async { link.client.wait_for_connect().await.map_err(failure) }).await {
+            Ok(()) => Ok(link),
+            Err(Failure::Lost(cause)) if cause.contains("closed") || cause.contains("reset") => Err(Failure::Lost(
+                "the server closed the new connection: it may be down behind a proxy, expect TLS or a client \
+                 certificate, or be twemproxy, which is not supported"
+                    .into(),
+            )),
+            Err(failure) => Err(failure),
+        }
     }
 
     /// Commands go out in the order in which these futures are first polled. One that is sent after the connection

@@ -121,7 +121,7 @@ fn tls_checks_the_authority_and_the_name() {
     assert_eq!(connect("rediss://127.0.0.1", &authority, &any_name).hit("key"), Ok(3));
     connect("rediss://127.0.0.1", &authority, &[]).wait_until_open("NotValidForName");
     connect("rediss://localhost", &stranger, &any_name).wait_until_open("InvalidCertificate");
-    assert_eq!(connect("redis://localhost", &authority, &[]).hit("key"), Err(Fault::Unreachable));
+    connect("redis://localhost", &authority, &[]).wait_until_open("expect TLS");
 }
 
 #[test]

@@ -27,6 +27,15 @@ fn a_planned_failover_is_followed_past_a_frozen_sentinel() {
 }
 
 #[test]
+fn a_sentinels_user_needs_one_command() {
+    let set = RedisSentinel::start_with(1, None, Some("admin"));
+    set.sentinels[0].command(&["ACL", "SETUSER", "tidegate", "on", ">pw", "+sentinel|get-master-addr-by-name"]);
+    Store::connect(&set.url()).wait_until_open("NOAUTH");
+    let store = Store::connect(&format!("{}&sentinelUsername=tidegate&sentinelPassword=pw", set.url()));
+    assert_eq!(store.hit("key"), Ok(1));
+}
+
+#[test]
 fn it_does_without_the_sentinels_once_it_knows_the_primary() {
     let mut set = RedisSentinel::start();
     let misnamed = Store::connect(&set.url().replace(RedisSentinel::NAME, "other"));
