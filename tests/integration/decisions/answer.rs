@@ -165,3 +165,16 @@ fn the_rule_version_is_zero_when_the_rules_have_none() {
         assert_eq!(grpc.check("elsewhere", "tenant=a").metadata(), json!({"rule_version": 0}));
     });
 }
+
+#[test]
+fn a_monthly_fixed_window_ends_with_the_utc_month() {
+    let rules = "{domain: api, descriptors: [{key: tenant, limits: [{rate: 5/month, algorithm: fixed_window}]}]}";
+    on_both_stores(rules, |grpc| {
+        let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC);
+        let end = now.last_of_month().unwrap().tomorrow().unwrap().start_of_day().unwrap();
+        assert_wait(
+            reset(&grpc.check("api", "tenant=a")),
+            end.timestamp().as_second() - now.timestamp().as_second() + 1,
+        );
+    });
+}

@@ -107,3 +107,12 @@ descriptors:
         assert_eq!(grpc.admitted(&call("bursty=a"), 9), 7);
     });
 }
+
+#[test]
+fn the_largest_request_is_still_all_or_nothing() {
+    on_both_stores(HIERARCHY, |grpc| {
+        let largest = (1..1024).fold(call("address=1"), |call, tenant| call.and(&format!("tenant={tenant}, route=/x")));
+        assert_eq!(grpc.admitted(&largest, 3), 2);
+        assert_eq!((left(grpc, "tenant=1"), left(grpc, "tenant=1023, route=/x")), (8, 2));
+    });
+}

@@ -147,3 +147,25 @@ fn usage_is_charged_even_when_its_request_is_refused() {
         assert_eq!(grpc.send(&call("tenant=a").hits(1)).remaining(), 599);
     });
 }
+
+#[test]
+fn every_algorithm_carries_debt() {
+    on_both_stores(&rule_per_algorithm(10).replace("rate:", "charge: after, rate:"), |grpc| {
+        for descriptor in algorithm_descriptors("x") {
+            grpc.send(&call(&descriptor).hits(25));
+            grpc.send(&call(&descriptor).refund(15));
+            assert!(!grpc.send(&call(&descriptor)).allowed(), "{descriptor}");
+            grpc.send(&call(&descriptor).refund(3));
+            assert_eq!(grpc.send(&call(&descriptor)).remaining(), 3, "{descriptor}");
+        }
+    });
+}
+
+#[test]
+fn a_refund_and_a_charge_on_one_bucket_both_count() {
+    on_both_stores(COSTS, |grpc| {
+        grpc.send(&call("tenant=a").hits(50));
+        assert!(grpc.send(&call("tenant=a").refund(20).and("tenant=a").hits(5)).allowed());
+        assert_eq!(left(grpc, "tenant=a"), 65);
+    });
+}

@@ -81,3 +81,41 @@ fn slot_is_an_ordinary_key_where_no_concurrent_limit_applies() {
         assert_eq!(grpc.admitted(&call("plain=a, slot=2"), 2), 1);
     });
 }
+
+#[test]
+fn the_slot_is_no_part_of_matching_or_keys_and_a_probe_takes_none() {
+    let rules = "
+domain: api
+descriptors:
+  - key: tenant
+    limits: [{concurrent: 4, timeout: 1h}]
+    descriptors: [{key: route, rate_limit: {unit: year, requests_per_unit: 3}}]
+";
+    on_both_stores(rules, |grpc| {
+        assert_eq!(grpc.admitted(&call("tenant=a, slot=probe").hits(0), 6), 6);
+        let on_route = |slot| grpc.send(&call("tenant=a, route=/x").entry("slot", slot)).allowed();
+        assert_eq!(["1", "2", "3", "4"].map(on_route), [true, true, true, false]);
+        grpc.send(&call("tenant=a, route=/x, slot=1").refund(1));
+        assert_eq!((left(grpc, "tenant=a"), on_route("5")), (2, false));
+    });
+}
+
+#[test]
+fn slots_and_a_token_budget_work_on_one_descriptor() {
+    let rules = "
+domain: api
+descriptors:
+  - key: tenant
+    limits: [{concurrent: 1, timeout: 1h}, {rate: 100/year, charge: after}]
+";
+    on_both_stores(rules, |grpc| {
+        assert!(take(grpc, "1"));
+        grpc.send(&call("tenant=a, slot=1").hits(60));
+        assert!(!take(grpc, "2"), "a usage report frees no slot");
+        free(grpc, "1");
+        assert!(take(grpc, "3"));
+        grpc.send(&call("tenant=a, slot=3").hits(40));
+        free(grpc, "3");
+        assert!(!take(grpc, "4"), "a release refunds no usage");
+    });
+}
