@@ -11,6 +11,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
 
+use crate::rules::LoadError;
 use crate::settings::{Settings, environment};
 
 /// What a shell reports for a program that SIGPIPE ended.
@@ -53,7 +54,9 @@ pub fn run() -> ExitCode {
         if is_closed_pipe(&error) {
             return ExitCode::from(CLOSED_PIPE);
         }
-        let _ = writeln!(io::stderr(), "error: {error:#}");
+        // Each line of a load error says `error` itself, after its file and line.
+        let label = if error.is::<LoadError>() { "" } else { "error: " };
+        let _ = writeln!(io::stderr(), "{label}{error:#}");
         ExitCode::FAILURE
     })
 }

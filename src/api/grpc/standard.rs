@@ -19,6 +19,9 @@ use super::descriptors;
 /// The whole server, envoyproxy/ratelimit's name for the service, and its full name.
 const HEALTH_NAMES: [&str; 3] = ["", "ratelimit", "envoy.service.ratelimit.v3.RateLimitService"];
 
+/// A request to these services holds one name.
+const MAX_REQUEST_BYTES: usize = 4 << 10;
+
 /// Whether this replica wants calls, for gRPC health and `/healthcheck` alike.
 #[derive(Clone, Default)]
 pub struct Health {
@@ -61,10 +64,11 @@ impl StandardServices {
                 .register_file_descriptor_set(descriptors::rate_limit_service())
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
+        let health = HealthServer::new(HealthService::from_health_reporter(health.reporter.clone()));
         Ok(StandardServices(Arc::new([
-            route(HealthServer::new(HealthService::from_health_reporter(health.reporter.clone()))),
-            route(reflection().build_v1()?),
-            route(reflection().build_v1alpha()?),
+            route(health.max_decoding_message_size(MAX_REQUEST_BYTES)),
+            route(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES)),
+            route(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES)),
         ])))
     }
 

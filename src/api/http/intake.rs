@@ -11,10 +11,10 @@ use http_body::Body;
 
 use crate::api::wire::MAX_MESSAGE_BYTES;
 
-/// For each thread.
-const MAX_BYTES_IN_FLIGHT: usize = 128 << 20;
+/// For each thread. It is more calls than a queue to Redis takes, so that a slow Redis meets the failure policy first.
+const MAX_BYTES_IN_FLIGHT: usize = 192 << 20;
 /// About what a call holds besides its body.
-const CALL_BYTES: usize = 8 << 10;
+const CALL_BYTES: usize = 4 << 10;
 
 /// One thread's account of its calls in flight.
 pub struct Intake {

@@ -42,6 +42,18 @@ fn an_http_body_may_be_4_mib_and_a_larger_one_is_refused_unread() {
 }
 
 #[test]
+fn headers_may_be_64_kib_and_a_health_request_4_kib() {
+    let server = service().start();
+    for (length, status) in [(60_000, 200), (66_000, 431)] {
+        let value = "x".repeat(length);
+        assert_eq!(http::get_with(&server.http_url("/healthcheck"), &[("baggage", &value)]).status, status);
+        let outcome = server.grpc().try_send(&Call::new("api", "tenant=a").header("baggage", &value));
+        assert_eq!(outcome.is_ok(), status == 200, "{outcome:?}");
+    }
+    assert_eq!(super::grpc::health(&server.grpc(), &"x".repeat(5000)), Err(Code::OutOfRange));
+}
+
+#[test]
 fn a_request_may_have_1024_descriptors_of_64_entries() {
     let server = service().start();
     let grpc = server.grpc();
@@ -131,23 +143,32 @@ fn connections_past_the_bound_are_closed_until_others_leave() {
 #[test]
 fn work_in_flight_is_bounded_and_the_room_comes_back() {
     let server = service().env("THREADS", "1").env("READ_TIMEOUT", "10m").start();
-    let stall = |_| {
+    let unfinished_body = |_| {
+        let mut socket = connect(server.address("http"));
+        let head = format!("POST /json HTTP/1.1\r\nhost: t\r\ncontent-length: {}\r\n\r\n", 4 * MIB);
+        socket.write_all(&[head.as_bytes(), &vec![b' '; 4 * MIB - 1]].concat()).unwrap();
+        socket
+    };
+    let bodies: Vec<_> = (0..46).map(unfinished_body).collect();
+    let (grpc, call) = (server.grpc(), Call::new("api", "unmatched=a"));
+    assert!(grpc.send(&call).allowed());
+
+    let mut links = Vec::new();
+    let status = eventually_some("calls that never send their message fill the rest", || {
+        assert!(links.len() < 100, "400 MiB of calls are in flight");
         let mut link = Link::over(connect(server.address("grpc")));
-        for _ in 0..4096 {
+        for _ in 0..1024 {
             link.open(SHOULD_RATE_LIMIT);
         }
         link.flush();
-        link
-    };
-    // Five, since a call refused while one of ours is in flight leaves its room free.
-    let stalled = [0; 5].map(stall);
-    let grpc = server.grpc();
-    let call = Call::new("api", "unmatched=a");
-    let status = eventually_some("the thread is full", || grpc.try_send(&call).err());
-    assert!(status.code() == Code::ResourceExhausted && status.message().contains("128 MiB"), "{status}");
+        links.push(link);
+        grpc.try_send(&call).err()
+    });
+    assert!(status.code() == Code::ResourceExhausted && status.message().contains("192 MiB"), "{status}");
     assert_eq!(http::get(&server.http_url("/healthcheck")).status, 200);
-    drop(stalled);
-    eventually("calls are answered again", || grpc.try_send(&call_of_size(4 * MIB)).is_ok());
+    drop(links);
+    eventually("cancelled calls give their room back", || grpc.try_send(&call_of_size(4 * MIB)).is_ok());
+    drop(bodies);
 }
 
 #[test]

@@ -66,11 +66,13 @@ fn a_failed_start_is_one_message_that_names_the_cause() {
         (service().env("STORE_TIMEOUT", "100"), "STORE_TIMEOUT".into()),
         (service().env("SHADOW_MODE", "maybe"), "SHADOW_MODE".into()),
         (Tidegate::with_rules("domain: api\ndescriptor: []\n"), "rules.yaml:2".into()),
+        (Tidegate::with_rules_at("missing"), "missing".into()),
     ];
     for (builder, cause) in cases {
         let server = builder.spawn();
         assert!(!server.wait_for_exit().success());
         let logs = server.logs();
         assert!(logs.contains(&cause) && !logs.contains("panicked") && !logs.contains("listening"), "{logs}");
+        assert_eq!(logs.matches("error: ").count(), 1, "{logs}");
     }
 }
