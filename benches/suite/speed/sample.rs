@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyhow::{Context, ensure};
-use tidegate::load::{Api, Plan, Report};
+use tidegate::load::{Api, Distribution, Plan, Report};
 
 use super::stores::Backing;
 use crate::Bench;
@@ -92,8 +92,10 @@ fn sample(row: &Row, mut plan: Plan, pids: &[u32], tidegate: Option<&Service>) -
         load.push(started.pid());
     }
 
-    // Redis is not in its steady state until the first keys expire.
-    let mut warm_up = Plan { duration: plan.duration / if store.is_empty() { 5 } else { 1 }, ..plan.clone() };
+    // Redis is not in its steady state until keys expire as fast as they are made, which takes two seconds.
+    let keys_expire = !store.is_empty() && plan.traffic.distribution != Distribution::Hot;
+    let duration = if keys_expire { plan.duration * 4 / 3 } else { plan.duration / 5 };
+    let mut warm_up = Plan { duration, ..plan.clone() };
     warm_up.traffic.seed = rand::random();
     rig::load(&if row.refused { rig::each_tenant_once(warm_up) } else { warm_up })?;
 

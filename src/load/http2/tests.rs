@@ -63,3 +63,36 @@ fn a_ping_is_echoed_and_its_echo_is_not() {
     frame(&mut echo, PING, ACK, 0, b"12345678");
     assert_eq!(exchange(0, &[(PING, 0, 0, b"12345678"), (PING, ACK, 0, b"87654321")]).1, echo);
 }
+
+#[test]
+fn a_server_with_no_header_table_gets_the_headers_in_full_each_time() {
+    let mut encoder = hpack::Encoder::new("test", Duration::from_secs(1));
+    let next = |encoder: &mut hpack::Encoder| {
+        let mut block = Vec::new();
+        encoder.encode(&mut block);
+        block
+    };
+    next(&mut encoder);
+    assert_eq!(next(&mut encoder), [0x83, 0x86, 0xc2, 0xc1, 0xc0, 0xbf, 0xbe]);
+    encoder.limit_table(0);
+    let (resizing, later) = (next(&mut encoder), next(&mut encoder));
+    assert_eq!(resizing, [&[0x20], &later[..]].concat());
+    assert!(later.starts_with(b"\x83\x86\x00\x05:path") && later.ends_with(b"\x00\x0cgrpc-timeout\x081000000u"));
+}
+
+#[test]
+fn a_larger_initial_window_releases_what_was_held_back() {
+    let mut http = Http2::new("test", Duration::from_secs(1), &mut Vec::new());
+    let allow = |http: &mut Http2, bytes: u8| {
+        let (mut settings, mut out) = (Vec::new(), Vec::new());
+        frame(&mut settings, SETTINGS, 0, 0, &[0, 4, 0, 0, 0, bytes]);
+        http.receive(&settings, &mut out, &mut Vec::new());
+        out.split_off(FRAME_HEAD)
+    };
+    allow(&mut http, 3);
+    let mut sent = Vec::new();
+    http.send(b"request", Instant::now(), &mut sent);
+    assert!(sent.ends_with(&[&[0, 0, 3, DATA, 0, 0, 0, 0, 1][..], b"req"].concat()));
+    assert!(allow(&mut http, 2).is_empty());
+    assert_eq!(allow(&mut http, 7), [&[0, 0, 4, DATA, END_STREAM, 0, 0, 0, 1][..], b"uest"].concat());
+}
