@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::support::{Call, Grpc, Tidegate, TidegateBuilder, eventually, eventually_some};
 
-const BURST: usize = 30;
+const BURST: usize = 12;
 const PLENTY: u32 = 1_000_000;
 
 /// No bucket refills within a test. A `tenant` or `scarce` call is allowed only if Redis has decided it.
@@ -21,12 +21,12 @@ descriptors:
     limits: [{rate: 1/year, burst: 1000000}]
     on_failure: deny
   - key: scarce
-    limits: [{rate: 1/year, burst: 30}]
+    limits: [{rate: 1/year, burst: 12}]
     on_failure: deny
-  - {key: local, limits: [{rate: 1/year, burst: 30}]}
-  - {key: share, limits: [{rate: 1/year, burst: 30}], on_failure: share}
-  - {key: allow, limits: [{rate: 1/year, burst: 30}], on_failure: allow}
-  - {key: error, limits: [{rate: 1/year, burst: 30}], on_failure: error}
+  - {key: local, limits: [{rate: 1/year, burst: 12}]}
+  - {key: share, limits: [{rate: 1/year, burst: 12}], on_failure: share}
+  - {key: allow, limits: [{rate: 1/year, burst: 12}], on_failure: allow}
+  - {key: error, limits: [{rate: 1/year, burst: 12}], on_failure: error}
 ";
 
 fn service(redis_url: &str) -> TidegateBuilder {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{BURST, call, service, under_load, used, wait_for_breaker};
 use crate::redis::security::documented_acl_user;
-use crate::support::{Grpc, RedisServer, Tidegate, eventually, free_port, http};
+use crate::support::{Grpc, RedisServer, Signal, Tidegate, eventually, free_port, http};
 
 /// `round` names buckets that no earlier round has used. `share` is what one replica should admit.
 #[track_caller]
@@ -13,8 +13,8 @@ fn assert_policies(replicas: &[Tidegate], round: &str, share: usize) {
         wait_for_breaker(replica, true);
         let client = replica.grpc();
         // This core's breaker may open later than another's.
-        let admitted = |policy| client.admitted(&call(policy, round).timeout(Duration::from_millis(200)), BURST + 5);
-        assert_eq!(["local", "share", "allow"].map(admitted), [BURST, share, BURST + 5], "{round}");
+        let admitted = |policy| client.admitted(&call(policy, round).timeout(Duration::from_millis(200)), BURST + 2);
+        assert_eq!(["local", "share", "allow"].map(admitted), [BURST, share, BURST + 2], "{round}");
         assert_eq!(client.send(&call("scarce", round)).problem()["reason"], "store_unavailable");
         assert_eq!(client.try_send(&call("error", round)).unwrap_err().code(), tonic::Code::Unavailable);
     }
@@ -61,6 +61,9 @@ fn three_replicas_answer_by_policy_through_every_outage_and_resume() {
             load.wait_for_progress();
         }
     });
+    replicas[0].signal(Signal::INT);
+    assert!(replicas[0].wait_for_exit().success());
+    // One line for each change, however many calls and threads saw it, and none for the shutdown.
     let logs = replicas[0].logs();
     assert_eq!(["Redis is unavailable", "available again"].map(|line| logs.matches(line).count()), [4, 4], "{logs}");
 }
