@@ -175,7 +175,11 @@ impl Health {
 }
 
 /// One core's open breaker. The log hears of the first core to open and the last to close.
-pub struct Outage(Arc<Health>);
+pub struct Outage {
+    health: Arc<Health>,
+    /// Otherwise it ends because the node is no longer used.
+    has_recovered: bool,
+}
 
 impl Outage {
     pub fn begin(health: Arc<Health>, failure: &Failure) -> Outage {
@@ -186,28 +190,30 @@ impl Outage {
             warn!(node = health.address, error = %failure, "Redis is unavailable: answering by on_failure");
         }
         drop(state);
-        Outage(health)
+        Outage { health, has_recovered: false }
     }
 
     /// The cause may change, as when a server that was down comes back with another password.
     pub fn update(&self, failure: &Failure) {
-        let (mut state, error) = (self.0.state.lock(), failure.to_string());
+        let (mut state, error) = (self.health.state.lock(), failure.to_string());
         if state.last_error.as_ref() != Some(&error) && matches!(failure, Failure::Reply(_)) {
-            warn!(node = self.0.address, error, "Redis is still unavailable");
+            warn!(node = self.health.address, error, "Redis is still unavailable");
         }
         state.last_error = Some(error);
     }
 
-    pub fn recover(self) {
-        if self.0.state.lock().outages == 1 {
-            info!(node = self.0.address, "Redis is available again");
-        }
+    pub fn recover(mut self) {
+        self.has_recovered = true;
     }
 }
 
 impl Drop for Outage {
     fn drop(&mut self) {
-        self.0.state.lock().outages -= 1;
+        let mut state = self.health.state.lock();
+        state.outages -= 1;
+        if state.outages == 0 && self.has_recovered {
+            info!(node = self.health.address, "Redis is available again");
+        }
     }
 }
 

@@ -131,14 +131,13 @@ fn a_server_busy_with_another_script_opens_the_breaker() {
 #[test]
 fn a_server_that_is_loading_opens_the_breaker_and_then_has_the_old_counts() {
     // It pauses after each key, and answers its clients after each 2 MB.
-    let mut server = RedisServer::start_with(&["--key-load-delay", "400000", "--rdbcompression", "no"]);
+    let mut server = RedisServer::start_with(&["--key-load-delay", "300000", "--rdbcompression", "no"]);
     let store = Store::connect(&server.url());
     assert_eq!(store.hit("key"), Ok(1));
-    server.command(&["EVAL", "for i = 1, 25 do redis.call('SETRANGE', i, 2 ^ 21, 'x') end", "0"]);
+    server.command(&["EVAL", "for i = 1, 16 do redis.call('SETRANGE', i, 2 ^ 21, 'x') end", "0"]);
     server.command(&["SAVE"]);
     server.restart();
     store.wait_until_open("LOADING");
     assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
-    server.command(&["CONFIG", "SET", "key-load-delay", "0"]);
     assert_eq!(store.used("key"), 1);
 }

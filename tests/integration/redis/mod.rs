@@ -7,4 +7,4 @@ mod harness;
 mod security;
 mod sentinel;
 mod service;
-mod sharding_proxy;
+pub mod sharding_proxy;
