@@ -46,6 +46,7 @@ pub trait Observer {
 pub struct Limiter {
     this: Weak<Limiter>,
     engine: Arc<Engine>,
+    #[expect(clippy::redundant_allocation, reason = "the Rc is counted on this core alone")]
     rules: RefCell<Rc<Arc<RuleSet>>>,
     planner: RefCell<Planner>,
     redis: Option<RedisStore>,

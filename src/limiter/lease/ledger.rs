@@ -154,6 +154,11 @@ impl Ledger {
         self.balance += tokens;
     }
 
+    #[cfg(test)]
+    pub fn balance(&self) -> i64 {
+        self.balance
+    }
+
     pub fn owe(&mut self, tokens: i64) {
         self.owed = (self.owed + tokens).max(0);
     }

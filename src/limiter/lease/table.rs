@@ -48,7 +48,7 @@ struct Shard {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Heat {
+pub(super) struct Heat {
     hash: u64,
     since: i64,
     calls: u32,
@@ -80,7 +80,10 @@ impl Leases {
         let mut shard = self.shard(hash).lock();
         let calls = match self.tier {
             LeaseTier::Replica if charge.need > self.tier.most(&charge.limit, holders) => return None,
-            LeaseTier::Replica => shard.warm(hash, now)?,
+            LeaseTier::Replica => {
+                shard.heat.resize(HEAT_SLOTS, Heat::default());
+                shard.heat[hash as usize % HEAT_SLOTS].count(hash, now)?
+            }
             LeaseTier::Region => 0.0,
         };
         if shard.open.len() >= LEASES_A_SHARD || shard.open.find(hash, |holding| holding.serves(charge)).is_some() {
@@ -134,18 +137,16 @@ impl Leases {
     }
 }
 
-impl Shard {
-    /// Counts a call, and returns the calls a second once the bucket is hot.
-    fn warm(&mut self, hash: u64, now: i64) -> Option<f64> {
-        self.heat.resize(HEAT_SLOTS, Heat::default());
-        let heat = &mut self.heat[hash as usize % HEAT_SLOTS];
-        if heat.calls == 0 || now - heat.since > HEAT_WINDOW {
-            *heat = Heat { hash, since: now, calls: 0 };
+impl Heat {
+    /// Counts a call on the bucket with this hash, and returns its calls a second once it is hot.
+    pub fn count(&mut self, hash: u64, now: i64) -> Option<f64> {
+        if self.calls == 0 || now - self.since > HEAT_WINDOW {
+            *self = Heat { hash, since: now, calls: 0 };
         }
         // Another key wears the count down rather than taking the slot, so that cold keys cannot hide a hot one.
-        heat.calls = if heat.hash == hash { heat.calls + 1 } else { heat.calls - 1 };
-        (heat.calls >= HOT_CALLS)
-            .then(|| f64::from(std::mem::take(&mut heat.calls)) * 1e6 / (now - heat.since).max(10_000) as f64)
+        self.calls = if self.hash == hash { self.calls + 1 } else { self.calls - 1 };
+        let seconds = (now - self.since).max(10_000) as f64 / 1e6;
+        (self.calls >= HOT_CALLS).then(|| f64::from(std::mem::take(&mut self.calls)) / seconds)
     }
 }
 

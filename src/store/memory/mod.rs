@@ -1,6 +1,8 @@
 //! The embedded store: the default, and the fallback while Redis is away.
 
 mod shard;
+#[cfg(test)]
+mod tests;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

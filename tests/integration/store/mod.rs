@@ -1,1 +1,6 @@
-//! store
+//! The two stores under an injected clock: the script in a real Redis, and its twin in memory.
+
+mod differential;
+mod promises;
+mod stored;
+mod twins;

@@ -1,0 +1,116 @@
+//! The Lua and Rust steps agree, whatever they are asked.
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tidegate::bucket::Algorithm::*;
+use tidegate::bucket::{Algorithm, Charge, Decision, Key, Limit, MAX_COUNT, MAX_TOKENS, Period, Record, Role, Taking};
+
+use super::twins::{DAY, SECOND, START, Twins, key, magnitude, pick};
+
+const ALGORITHMS: [Algorithm; 7] = [TokenBucket, LeakyBucket, FixedWindow, SlidingWindow, SlidingLog, Concurrent, Pool];
+
+fn limit(random: &mut StdRng, algorithm: Algorithm, longest: i64) -> Limit {
+    let most = if matches!(algorithm, SlidingLog | Concurrent) { 50 } else { pick(random, &[20, MAX_COUNT as i64]) };
+    let count = if random.random_bool(0.03) { 0 } else { magnitude(random, most) as u64 };
+    let period = if longest > 30 * DAY && random.random() {
+        Period::Months(pick(random, &[1, 3, 5, 12]))
+    } else {
+        Period::Micros(random.random_range(1000..=longest) as u64)
+    };
+    let limit = Limit::new(algorithm, count, period, random.random_bool(0.5).then(|| magnitude(random, most) as u64));
+    if random.random_bool(0.2) { limit.with_debt() } else { limit }
+}
+
+fn charge(random: &mut StdRng, key: &Key, limit: Limit) -> Charge {
+    let most = if random.random_bool(0.02) { MAX_TOKENS } else { limit.capacity() as i64 + 1 };
+    let tokens = magnitude(random, most);
+    let (need, take, taking) = match random.random_range(0..10) {
+        0 => (1, 0, Taking::IfAdmitted),
+        1 | 2 => (0, -tokens, Taking::Always),
+        3 => (0, tokens, Taking::Always),
+        4 => (tokens, tokens, Taking::Always),
+        5 => (1, tokens, Taking::UpTo),
+        _ => (tokens, tokens, Taking::IfAdmitted),
+    };
+    let role = pick(random, &[Role::Veto, Role::Veto, Role::Quota, Role::Shadow, Role::Alone]);
+    Charge { key: key.clone(), limit, need, take, taking, role, slot: pick(random, &[0, 0, 1, 257, u64::MAX]) }
+}
+
+#[test]
+fn over_every_algorithm_with_edits_and_a_clock_that_steps_back() {
+    let twins = Twins::new(false);
+    let (mut refused, mut taken) = (0, 0);
+    for seed in 0..60 {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let longest = pick(random, &[2000, SECOND, 90 * SECOND, DAY, 365 * DAY]);
+        let mut limits = ALGORITHMS.map(|algorithm| (key((seed, algorithm)), limit(random, algorithm, longest)));
+        let mut now = START;
+        for _ in 0..50 {
+            now += magnitude(random, longest) * if random.random_bool(0.15) { -1 } else { 1 };
+            if random.random_bool(0.2) {
+                let edited = random.random_range(0..limits.len());
+                limits[edited].1 = limit(random, ALGORITHMS[edited], longest);
+            }
+            let decision = |random: &mut StdRng| {
+                let charges = (0..random.random_range(1..5)).map(|_| {
+                    let (key, limit) = &limits[random.random_range(0..limits.len())];
+                    charge(random, key, *limit)
+                });
+                Decision { charges: charges.collect(), record: None }
+            };
+            let decisions: Vec<Decision> = (0..random.random_range(1..6)).map(|_| decision(random)).collect();
+            for reading in twins.batch(&decisions, now).iter().flat_map(|outcome| &outcome.readings) {
+                refused += usize::from(!reading.had_room);
+                taken += usize::from(reading.taken != 0);
+            }
+        }
+    }
+    assert!(refused > 2000 && taken > 2000, "the cases must reach both sides: {refused} refused, {taken} taken");
+}
+
+#[test]
+fn on_calendar_windows_around_every_month_end_of_two_centuries() {
+    let twins = Twins::new(true);
+    for months in [1, 12] {
+        let charge = Charge::new(key(months), Limit::new(FixedWindow, 1, Period::Months(months), None), 1);
+        let mut now = START;
+        for _ in 0..if months == 1 { 900 } else { 75 } {
+            let first = twins.charge(&charge, now);
+            let end = first.window_end(&charge.limit, now).unwrap();
+            assert!(first.had_room && !twins.charge(&charge, end - 1).had_room);
+            now = end;
+        }
+        // 2102-01-01T00:00:00Z, past 2100, which is no leap year.
+        assert_eq!(now, 4_165_516_800 * SECOND);
+    }
+}
+
+#[test]
+fn on_records() {
+    let twins = Twins::new(true);
+    let charge = Charge::new(key("bucket"), Limit::new(FixedWindow, 2, Period::Micros(DAY as u64), None), 1);
+    let with = |record| Decision { charges: vec![charge.clone()], record: Some(record) };
+    let keep = |id| with(Record::Keep(key(id)));
+    let seen = |decisions: &[Decision], now| -> Vec<_> {
+        let outcomes = twins.batch(decisions, now).into_iter();
+        outcomes.map(|outcome| (outcome.repeated, outcome.readings[0].had_room, outcome.readings[0].used)).collect()
+    };
+
+    let first = seen(&[keep("a"), keep("a"), keep("b"), keep("c")], START);
+    assert_eq!(first, [(false, true, 1), (true, true, 1), (false, true, 2), (false, false, 2)]);
+    let undo = Decision { charges: vec![charge.refund(1)], record: Some(Record::Forget(key("b"))) };
+    let later = seen(&[keep("a"), undo, keep("c"), keep("b")], START + 59 * SECOND);
+    assert_eq!(later, [(true, true, 1), (false, true, 1), (false, true, 2), (false, false, 2)]);
+    assert_eq!(seen(&[keep("a")], START + 60 * SECOND), [(false, false, 2)]);
+}
+
+#[test]
+fn on_more_keys_than_lua_can_unpack_at_once() {
+    let twins = Twins::new(false);
+    let limit = Limit::new(TokenBucket, 10, Period::Micros(DAY as u64), None);
+    let charges = (0..9000).map(|number| Charge::new(key(number), limit, number % 5 + 1)).collect();
+    let decisions = [Decision { charges, record: None }];
+    twins.batch(&decisions, START);
+    let again = twins.batch(&decisions, START);
+    assert!(again[0].readings.iter().zip(0..).all(|(reading, number)| reading.used == 2 * (number % 5 + 1)));
+}

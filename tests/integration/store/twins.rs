@@ -1,0 +1,120 @@
+//! Runs each batch in Redis and in memory, and fails if they differ.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use rand::RngExt;
+use rand::rngs::StdRng;
+use sha2::{Digest, Sha256};
+use tidegate::bucket::{Charge, Decision, Key, Outcome};
+use tidegate::store::memory::MemoryStore;
+use tidegate::store::redis::script::{Batch, Reply, SOURCE};
+use tidegate::store::redis::{Redis, RedisStore, Value};
+use tokio::runtime::LocalRuntime;
+
+use crate::support::{PATIENCE, RedisServer, eventually_some};
+
+pub const SECOND: i64 = 1_000_000;
+pub const DAY: i64 = 86_400 * SECOND;
+/// 2027-01-02T00:00:00Z
+pub const START: i64 = 1_798_848_000 * SECOND;
+
+/// Stands in for `redis.call`: the time is ARGV[2], and if ARGV[3] says so keys expire on that clock.
+const INJECTED_CLOCK: &str = "
+local function injected(name, ...)
+  local now = tonumber(ARGV[2])
+  if name == 'TIME' then return { (now - now % 1e6) / 1e6, now % 1e6 } end
+  if name == 'SETEX' then
+    local key, seconds, value = ...
+    redis.call('HSET', 'expiries', key, string.format('%d', now + seconds * 1e6))
+    return redis.call('SETEX', key, seconds + 3600, value)
+  end
+  local values = redis.call(name, ...)
+  for i, key in ipairs({ ... }) do
+    if values[i] and ARGV[3] == 'true' and now >= tonumber(redis.call('HGET', 'expiries', key)) then values[i] = false end
+  end
+  return values
+end
+";
+
+pub struct Twins {
+    redis: RedisStore,
+    runtime: LocalRuntime,
+    pub server: RedisServer,
+    memory: MemoryStore,
+    sha: Bytes,
+    /// Whether both stores drop a bucket as soon as they may. That must change nothing while limits stay the same.
+    expiring: bool,
+}
+
+impl Twins {
+    pub fn new(expiring: bool) -> Twins {
+        let server = RedisServer::start();
+        let runtime = LocalRuntime::new().unwrap();
+        let redis = runtime.block_on(async { Redis::from_url(&server.url()).unwrap().connect(None) });
+        assert_eq!(SOURCE.matches("= redis.call,").count(), 1);
+        let source = format!("{INJECTED_CLOCK}{}", SOURCE.replace("= redis.call,", "= injected,"));
+        let sha = server.command(&["SCRIPT", "LOAD", &source]).text().into();
+        let twins = Twins { redis, runtime, server, memory: MemoryStore::new(16_000), sha, expiring };
+        eventually_some("a connection to Redis", || {
+            let ping = async {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                twins.redis.command(&Key::from("{}"), vec!["PING".into()], PATIENCE).await
+            };
+            twins.runtime.block_on(ping).ok()
+        });
+        twins
+    }
+
+    pub fn command(&self, command: Vec<Bytes>) -> Value {
+        self.runtime.block_on(self.redis.command(&Key::from("{}"), command, PATIENCE)).unwrap()
+    }
+
+    pub fn in_redis(&self, decisions: &[Decision], deadline: Option<i64>, now: i64) -> Reply {
+        let mut batch = Batch::default();
+        decisions.iter().for_each(|decision| batch.push(decision, deadline));
+        let invocation = batch.finish();
+        let mut command = vec!["EVALSHA".into(), self.sha.clone(), invocation.keys.len().to_string().into()];
+        command.extend(invocation.keys.into_iter().map(|key| key.0));
+        command.extend([invocation.argument, now.to_string().into(), self.expiring.to_string().into()]);
+        let Value::Bytes(reply) = self.command(command) else { panic!("the script answers with a string") };
+        Reply::parse(&reply).unwrap()
+    }
+
+    #[track_caller]
+    pub fn batch(&self, decisions: &[Decision], now: i64) -> Vec<Outcome> {
+        if self.expiring {
+            self.memory.sweep(now, || ());
+        }
+        let reply = self.in_redis(decisions, None, now);
+        assert_eq!((reply.now, reply.damaged, reply.outcomes.len()), (now, 0, decisions.len()));
+        let compare = |(decision, in_redis): (&Decision, Option<Outcome>)| {
+            let in_memory = self.memory.decide(decision, || now);
+            assert_eq!(in_redis.as_ref(), Some(&in_memory), "Lua (left) and Rust differ on {decision:#?}");
+            in_memory
+        };
+        decisions.iter().zip(reply.outcomes).map(compare).collect()
+    }
+
+    #[track_caller]
+    pub fn charge(&self, charge: &Charge, now: i64) -> tidegate::bucket::Reading {
+        self.batch(&[alone(charge)], now)[0].readings[0]
+    }
+}
+
+pub fn alone(charge: &Charge) -> Decision {
+    Decision { charges: vec![charge.clone()], record: None }
+}
+
+pub fn key(name: impl std::fmt::Debug) -> Key {
+    Key::from(format!("rl:{{t}}:{:02x?}", &Sha256::digest(format!("{name:?}"))[..8]).replace(' ', "").as_str())
+}
+
+/// From 1 to `most`, with every order of magnitude as likely.
+pub fn magnitude(random: &mut StdRng, most: i64) -> i64 {
+    (((most.max(1) + 1) as f64).powf(random.random()) as i64).clamp(1, most.max(1))
+}
+
+pub fn pick<T: Copy>(random: &mut StdRng, choices: &[T]) -> T {
+    choices[random.random_range(0..choices.len())]
+}
