@@ -44,15 +44,20 @@ impl Limiter {
 
     fn probes<'r>(&self, domain: &'r Domain, entries: &[Entry<'_>]) -> Vec<(Charge, Note<'r>)> {
         let matches = domain.lookup(entries, None);
-        let shown = matches.enforced.iter().copied().chain(matches.rate_limit.and_then(|limit| limit.rule.as_ref()));
-        let trials = matches.shadow.iter().copied().chain(matches.trial_rate_limit);
         let policy = matches.on_failure.unwrap_or(self.engine.settings.on_failure);
-        let probe = |(rule, trial): (&'r Rule, bool)| {
+        let windows =
+            [(matches.rate_limit.and_then(|limit| limit.rule.as_ref()), false), (matches.trial_rate_limit, true)];
+        let enforced = matches.enforced.iter().map(|&rule| (rule, false, matches.cost));
+        let shadow = matches.shadow.iter().map(|&rule| (rule, true, matches.shadow_cost));
+        let windows = windows.into_iter().filter_map(|(rule, trial)| Some((rule?, trial, 1)));
+        // Each asks what a request of one hit would need.
+        let probe = |(rule, trial, cost): (&'r Rule, bool, u64)| {
+            let need = if rule.limit.allows_debt() { 1 } else { cost as i64 };
             let charge =
-                Charge { take: 0, ..Charge::new(rule.key(entries, trial, &mut BytesMut::new()), rule.limit, 1) };
+                Charge { take: 0, ..Charge::new(rule.key(entries, trial, &mut BytesMut::new()), rule.limit, need) };
             (charge, Note::new(rule, 0, policy, trial || rule.shadow))
         };
-        shown.map(|rule| (rule, false)).chain(trials.map(|rule| (rule, true))).map(probe).collect()
+        enforced.chain(windows).chain(shadow).map(probe).collect()
     }
 
     fn home_of(&self, rule: &Rule) -> Option<&RedisStore> {

@@ -13,7 +13,7 @@ const SECOND: i64 = 1_000_000;
 /// Demand is measured over windows of this length.
 const METER_WINDOW: i64 = SECOND / 4;
 /// An empty bucket is left to refill for up to this long, so that the next renewal is worth its trip.
-const REFILL_PAUSE: i64 = SECOND / 4;
+const REFILL_PAUSE: i64 = SECOND;
 /// However long its wait, an empty bucket is asked this often, so that a refund or a reset is noticed.
 const RECHECK: i64 = SECOND;
 const RETRY_AFTER_FAILURE: i64 = SECOND / 5;

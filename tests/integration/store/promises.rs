@@ -28,7 +28,11 @@ fn check(twins: &Twins, seed: u64, limit: Limit, slack: i64, exact_left: impl Fn
     let (capacity, period) = (limit.capacity() as i64, limit.period().micros() as i64);
     let (mut now, mut history) = (START + magnitude(random, period), Vec::new());
     for _ in 0..40 {
-        let charge = Charge::new(key((seed, limit)), limit, magnitude(random, capacity).max(capacity / pick(random, &[2, capacity])));
+        let charge = Charge::new(
+            key((seed, limit)),
+            limit,
+            magnitude(random, capacity).max(capacity / pick(random, &[2, capacity])),
+        );
         let reading = twins.charge(&charge, now);
         if reading.had_room {
             history.push((now, charge.take));
@@ -91,7 +95,15 @@ fn a_token_bucket_is_never_ahead_of_exact_arithmetic_and_barely_behind() {
 fn the_same_holds_at_the_ends_of_the_range() {
     let twins = Twins::new(true);
     let most = MAX_COUNT as i64;
-    let ends = [(1, YEAR), (7, YEAR - 1), (100_003, YEAR), (most, 30 * DAY), (most - 11, 30 * DAY), (most - 11, 1000), (1, 1000)];
+    let ends = [
+        (1, YEAR),
+        (7, YEAR - 1),
+        (100_003, YEAR),
+        (most, 30 * DAY),
+        (most - 11, 30 * DAY),
+        (most - 11, 1000),
+        (1, 1000),
+    ];
     for (seed, (count, period)) in (0..28).zip(ends.into_iter().cycle()) {
         check_token_bucket(&twins, seed, limit(TokenBucket, count, period, None));
     }
@@ -171,7 +183,10 @@ fn an_edit_resets_nobody_and_leaves_a_bucket_empty_at_worst() {
         let lowered = at(10, 10);
         let wait = micros(twins.charge(&lowered, START).wait(&lowered, START).unwrap());
         assert_eq!(wait, if algorithm == SlidingWindow { 2 * hour } else { hour }, "{algorithm:?}");
-        assert!(!twins.charge(&lowered, START + wait - 1).had_room, "{algorithm:?}: the key must outlive the old limit's expiry");
+        assert!(
+            !twins.charge(&lowered, START + wait - 1).had_room,
+            "{algorithm:?}: the key must outlive the old limit's expiry"
+        );
         assert!(twins.charge(&lowered, START + wait).had_room, "{algorithm:?}");
     }
 }
@@ -192,7 +207,8 @@ fn a_clock_that_steps_back_neither_refills_nor_freezes_a_bucket() {
     for algorithm in [TokenBucket, SlidingLog] {
         let charge = Charge::new(key(algorithm), limit(algorithm, 1, 10 * SECOND, None), 1);
         let earlier = START - DAY;
-        let passed = [START, earlier, earlier + 9 * SECOND, earlier + 10 * SECOND].map(|now| twins.charge(&charge, now).had_room);
+        let passed = [START, earlier, earlier + 9 * SECOND, earlier + 10 * SECOND]
+            .map(|now| twins.charge(&charge, now).had_room);
         assert_eq!(passed, [true, false, false, true], "{algorithm:?}");
     }
 }
