@@ -53,7 +53,8 @@ impl Charge {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Taking {
     IfAdmitted,
-    /// Whatever the verdict: refunds, usage reports and `rate_limit` hits above one.
+    /// Whatever the verdict: refunds, usage reports and `rate_limit` hits above one. Only a fixed window or a limit
+    /// with debt may be overdrawn this way.
     Always,
     /// If admitted, as much of `take` as is left: a lease.
     UpTo,
