@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use jiff::{Timestamp, civil, tz::TimeZone};
 
 use super::limit::EXACT;
-use super::{Charge, Limit, MAX_TOKENS, Shape, Taking};
+use super::{Charge, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Shape, Taking};
 
 /// No bucket is kept longer than a hundred years, however deep its debt.
 pub(super) const LONGEST_MICROS: i64 = 100 * 365 * 86_400_000_000;
@@ -98,9 +98,10 @@ impl Bucket {
             }
         } else {
             if take > 0 {
-                // Older entries than the newest `capacity` can decide nothing, which bounds a log in debt.
-                self.log.extend(std::iter::repeat_n((self.extra, charge.slot), take.min(capacity) as usize));
-                self.log.drain(..self.log.len().saturating_sub(capacity as usize));
+                // Debt saturates here. Entries older than the newest `most` can decide nothing.
+                let most = MAX_LOG_ENTRIES as usize;
+                self.log.extend(std::iter::repeat_n((self.extra, charge.slot), (take as usize).min(most)));
+                self.log.drain(..self.log.len().saturating_sub(most));
                 self.changed = true;
             } else if take < 0 && charge.slot != 0 {
                 self.log.retain(|&(_, slot)| slot != charge.slot);

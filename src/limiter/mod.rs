@@ -8,6 +8,7 @@ mod empties;
 mod engine;
 mod fallback;
 mod inspect;
+mod intent;
 mod lease;
 mod plan;
 mod report;
@@ -95,7 +96,7 @@ impl Limiter {
         request: &Request<'_>,
     ) -> Result<Answer<'r>, InvalidRequest> {
         let started = Instant::now();
-        request.validate().inspect_err(|&error| self.observers.iter().for_each(|observer| observer.rejected(error)))?;
+        request.validate().inspect_err(|&error| self.reject(error))?;
         let settings = &self.engine.settings;
         let domain = rules.domain(request.domain);
         let mode = match domain.map(|domain| self.engine.controls.switch(&domain.name).unwrap_or(domain.mode)) {
@@ -117,6 +118,11 @@ impl Limiter {
         let elapsed = started.elapsed();
         self.observers.iter().for_each(|observer| observer.decided(rules, request, &answer, elapsed));
         Ok(answer)
+    }
+
+    /// Tells the observers of a request that is not decided.
+    pub fn reject(&self, error: InvalidRequest) {
+        self.observers.iter().for_each(|observer| observer.rejected(error));
     }
 
     /// Gives unspent leases back and waits for refunds in flight. Call it after the last decision.

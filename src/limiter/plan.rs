@@ -7,6 +7,7 @@ use hashbrown::HashTable;
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
+use super::intent::Intent;
 use super::{Descriptor, LimiterSettings, Request, Status};
 use crate::bucket::{Algorithm, Charge, Decision, Key, MAX_TOKENS, Record, Role, Taking};
 use crate::rules::{Domain, Matches, Policy, Rule, RuleSet};
@@ -55,51 +56,6 @@ pub struct Planner {
     /// The last charge on each key.
     seen: HashTable<usize>,
     hasher: foldhash::fast::RandomState,
-}
-
-/// What a descriptor asks of the limits that it reaches.
-#[derive(Clone, Copy)]
-enum Intent {
-    /// 0 hits is a probe.
-    Spend(u64),
-    Refund(u64),
-    /// Probes the `charge: after` limits, and is one hit on the others.
-    Admit,
-    /// Goes to the `charge: after` limits alone, as does its refund.
-    Report(u64),
-    RefundReport(u64),
-    FreeSlot,
-    Nothing,
-}
-
-impl Intent {
-    fn of(descriptor: &Descriptor<'_>, request_hits: u32, matches: &Matches<'_>) -> Intent {
-        let given = descriptor.hits.or((request_hits > 0).then_some(request_hits.into()));
-        let reached = || matches.enforced.iter().chain(&matches.shadow).map(|rule| &rule.limit);
-        let after = reached().any(|limit| limit.allows_debt());
-        match (descriptor.refund, given.unwrap_or(1)) {
-            (true, _) if matches.names_slot => Intent::FreeSlot,
-            (true, hits) if after => Intent::RefundReport(hits),
-            (true, _) if reached().any(|limit| limit.algorithm() == Algorithm::Concurrent) => Intent::Nothing,
-            (true, hits) => Intent::Refund(hits),
-            (false, _) if after => given.filter(|&hits| hits > 0).map_or(Intent::Admit, Intent::Report),
-            (false, hits) => Intent::Spend(hits),
-        }
-    }
-
-    /// What `rule` needs and takes, at `cost` a hit; `None` if it is left alone.
-    fn terms(self, rule: &Rule, cost: u64) -> Option<(i64, i64, Taking)> {
-        let tokens = |hits: u64| hits.saturating_mul(cost).min(MAX_TOKENS as u64) as i64;
-        Some(match (self, rule.limit.allows_debt()) {
-            (Intent::Spend(0), _) | (Intent::Admit, true) => (1, 0, Taking::IfAdmitted),
-            (Intent::Spend(hits), _) => (tokens(hits), tokens(hits), Taking::IfAdmitted),
-            (Intent::Admit, false) => (tokens(1), tokens(1), Taking::IfAdmitted),
-            (Intent::Report(hits), true) => (0, tokens(hits), Taking::Always),
-            (Intent::Refund(hits), _) | (Intent::RefundReport(hits), true) => (0, -tokens(hits), Taking::Always),
-            (Intent::FreeSlot, _) if rule.limit.algorithm() == Algorithm::Concurrent => (0, -1, Taking::Always),
-            _ => return None,
-        })
-    }
 }
 
 impl Planner {
@@ -170,7 +126,7 @@ impl<'r> Draft<'_, 'r> {
     fn add_descriptor(
         &mut self,
         descriptor: &Descriptor<'_>,
-        intent: Intent,
+        (intent, trial_intent): (Intent, Intent),
         matches: &Matches<'r>,
         replaced: &[&String],
     ) {
@@ -182,6 +138,7 @@ impl<'r> Draft<'_, 'r> {
         let worlds = [(&matches.enforced[..], matches.cost, false), (&matches.shadow[..], matches.shadow_cost, true)];
         for (rules, cost, shadow) in worlds {
             for &rule in rules {
+                let intent = if shadow { trial_intent } else { intent };
                 let Some((need, take, taking)) = intent.terms(rule, cost) else { continue };
                 let key = rule.key(entries, shadow, self.planner.arena());
                 let role = if shadow { Role::Shadow } else { Role::Veto };

@@ -157,6 +157,9 @@ fn rules() -> Vec<Instrument> {
         by_domain("replicas", "Replicas that serve the domain", |s, domain| {
             s.engine.controls.replicas(&domain.name).into()
         }),
+        by_domain("regions", "Regions that share the domain's global budgets", |s, domain| {
+            s.engine.controls.regions(&domain.name).into()
+        }),
         gauge("kill_switch", "1 while the kill switch holds the domain in this mode", |s, out| {
             domains(s, |domain, label| {
                 let switch = s.engine.controls.switch(&domain.name);

@@ -19,7 +19,7 @@ local VETO, QUOTA, SHADOW = 0, 1, 2
 local ALWAYS, UP_TO = 4, 8 -- added to the role in a take's mode
 local DECIDED, REPEATED, LATE = '\2', '\3', '\4'
 local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
-local HEADER, ENTRY, READING = 28, 16, 33
+local HEADER, ENTRY, READING, MAX_ENTRIES = 28, 16, 33, 10000
 local RECORD_SECONDS = '60'
 
 local time = call('TIME')
@@ -150,8 +150,8 @@ while at <= size do
 
       if log then
         if take > 0 then
-          log = log .. (pack('<d', first) .. slot):rep(take < capacity and take or capacity)
-          if #log > capacity * ENTRY then log = log:sub(#log - capacity * ENTRY + 1) end
+          log = log .. (pack('<d', first) .. slot):rep(take < MAX_ENTRIES and take or MAX_ENTRIES)
+          if #log > MAX_ENTRIES * ENTRY then log = log:sub(-MAX_ENTRIES * ENTRY) end
           bucket[4] = true
         elseif take < 0 and slot ~= '\0\0\0\0\0\0\0\0' then
           local found = log:find(slot, 9, true)
