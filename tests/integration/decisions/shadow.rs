@@ -122,31 +122,36 @@ fn shadow_limits_of_any_kind_leave_every_enforced_answer_as_it_was() {
     let rules = "
 domain: api
 descriptors:
-  - key: tenant
-    limits: [{rate: 20/year}, ADDED]
-    descriptors: [{key: slot, limits: [{rate: 3/year}]}]
-  - key: team
-    limits: [{concurrent: 2, timeout: 1h}, {name: tokens, rate: 50/year, charge: after}, ADDED]
+  - {key: tenant, limits: [{rate: 6/year}, ADDED]}
+  - {key: team, limits: [{concurrent: 2, timeout: 1h}, {name: tokens, rate: 50/year, charge: after}, ADDED]}
 ";
-    let script = |key: &str| {
-        let (plain, named) = (call(&format!("{key}=a")), call(&format!("{key}=a, slot=1")));
-        let steps = [&plain, &named].map(|call| {
-            let [some, probe, refund] = [call.clone().hits(2), call.clone().hits(0), call.clone().refund(1)];
-            [call.clone(), some.clone(), probe, refund, call.clone(), some, call.clone()]
-        });
-        steps.concat()
-    };
+    let calls = ["tenant=a", "team=a", "team=b, slot=1"].map(|descriptor| {
+        let one = || call(descriptor);
+        [one(), one().hits(2), one().hits(0), one().refund(1), one(), one().hits(2), one(), one()]
+    });
     let answers = |added: &str| {
         let tidegate = Tidegate::with_rules(&rules.replace("ADDED", added)).start();
         let grpc = tidegate.grpc();
-        let seen = |call: &Call| {
-            let answer = grpc.send(call);
-            (answer.allowed(), answer.remaining())
-        };
-        [script("tenant"), script("team")].concat().iter().map(seen).collect::<Vec<_>>()
+        let answers = calls.iter().flatten().map(|call| grpc.send(call));
+        answers.map(|answer| (answer.allowed(), answer.remaining())).collect::<Vec<_>>()
     };
     let without = answers("");
-    let kinds = ["rate: 1/day", "rate: 0/day", "rate: 1/day, charge: after", "concurrent: 1, timeout: 1h"];
-    let changes_answers = |kind: &&str| answers(&format!("{{name: trial, shadow_mode: true, {kind}}}")) != without;
-    assert_eq!(kinds.into_iter().filter(changes_answers).collect::<Vec<_>>(), Vec::<&str>::new());
+    for kind in ["rate: 1/day", "rate: 0/day", "rate: 1/day, charge: after", "concurrent: 1, timeout: 1h"] {
+        assert_eq!(answers(&format!("{{name: trial, shadow_mode: true, {kind}}}")), without, "{kind}");
+    }
+}
+
+#[test]
+fn the_release_of_a_shadow_slot_gives_nothing_back_to_an_enforced_limit() {
+    let rules = "
+domain: api
+descriptors:
+  - {key: tenant, limits: [{rate: 6/day}, {concurrent: 1, timeout: 1h, shadow_mode: true}]}
+";
+    on_both_stores(rules, |grpc| {
+        let take = |slot| is_shadow_refusal(&grpc.send(&call("tenant=a").entry("slot", slot)));
+        assert_eq!(["1", "2"].map(take), [false, true]);
+        grpc.send(&call("tenant=a, slot=1").refund(1));
+        assert_eq!((take("3"), left(grpc, "tenant=a")), (false, 3));
+    });
 }
