@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
+use rand::rngs::SmallRng;
 
 use super::sampler::{Core, Sampler};
 use super::tally::{Tally, leaders};
@@ -39,9 +40,13 @@ impl Default for Window {
 
 impl Recorder {
     pub fn observer(&self) -> Box<dyn Observer> {
+        self.sampler(rand::make_rng())
+    }
+
+    pub(super) fn sampler(&self, random: SmallRng) -> Box<dyn Observer> {
         let core = Arc::<Core>::default();
         self.cores.lock().push(core.clone());
-        Box::new(Sampler { core, random: RefCell::new(rand::make_rng()) })
+        Box::new(Sampler { core, random: RefCell::new(random) })
     }
 
     /// Call it once a second.

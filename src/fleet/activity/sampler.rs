@@ -14,7 +14,7 @@ use super::tally::Tally;
 use super::{BucketActivity, Counts};
 use crate::fleet::shortened;
 use crate::limiter::{Answer, BucketOutcome, BucketReport, Observer, Request};
-use crate::rules::{Domain, Mode, RuleSet};
+use crate::rules::{Domain, RuleSet};
 
 /// Up to this many buckets a second in a lane, every call is counted.
 pub(super) const EXACT: u64 = 8192;
@@ -74,7 +74,7 @@ impl Core {
         let mut samples = self.samples.lock();
         let tally = samples.domains.entry_ref(domain.name.as_str()).or_default();
         for bucket in answer.buckets.iter().filter(|bucket| bucket.cost >= 0) {
-            let counts = counts(bucket.outcome, answer.mode, weight);
+            let counts = counts(bucket.outcome, weight);
             *tally.rules.entry_ref(bucket.rule.id.as_str()).or_default() += counts;
             if let Some(seen) = tally.buckets.get_mut(&bucket.key) {
                 seen.counts += counts;
@@ -113,14 +113,12 @@ impl Observer for Sampler {
     }
 }
 
-fn counts(outcome: BucketOutcome, mode: Mode, weight: u64) -> Counts {
+fn counts(outcome: BucketOutcome, weight: u64) -> Counts {
     let passed = Counts { requests: weight, ..Counts::default() };
     match outcome {
         BucketOutcome::Allowed | BucketOutcome::FailureAllowed | BucketOutcome::Error => passed,
-        BucketOutcome::Denied | BucketOutcome::FailureDenied if mode == Mode::Enforce => {
-            Counts { refused: weight, ..passed }
-        }
-        _ => Counts { shadow_refused: weight, ..passed },
+        BucketOutcome::Denied | BucketOutcome::FailureDenied => Counts { refused: weight, ..passed },
+        BucketOutcome::ShadowDenied => Counts { shadow_refused: weight, ..passed },
     }
 }
 

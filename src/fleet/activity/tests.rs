@@ -1,1 +1,135 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use rand::SeedableRng;
+
+use super::recorder::STEP_ROWS;
+use super::sampler::EXACT;
+use super::tally::leaders;
+use super::*;
+use crate::limiter::{Answer, BucketOutcome, BucketReport, Descriptor, Observer, Reason, Refusal, Request, Verdict};
+use crate::rules::{Entry, Mode, RuleSet};
+
+/// One core's traffic, on a clock that the test moves.
+struct Traffic {
+    rules: Arc<RuleSet>,
+    recorder: Recorder,
+    sampler: Box<dyn Observer>,
+    now: Instant,
+}
+
+impl Traffic {
+    fn new() -> Traffic {
+        let rules = RuleSet::parse("{domain: api, descriptors: [{key: tenant, limits: [{rate: 1/s}]}]}").unwrap();
+        let recorder = Recorder::default();
+        let sampler = recorder.sampler(SeedableRng::seed_from_u64(7));
+        Traffic { rules: Arc::new(rules), recorder, sampler, now: Instant::now() }
+    }
+
+    fn call(&self, tenant: &str, outcome: BucketOutcome) {
+        let domain = &self.rules.domains()[0];
+        let rule = domain.rules().next().unwrap();
+        let entries = vec![Entry { key: b"tenant", value: tenant.as_bytes() }];
+        let bucket = BucketReport {
+            rule,
+            key: rule.key(&entries, false, &mut bytes::BytesMut::new()),
+            limit: rule.limit,
+            descriptor: 0,
+            cost: 1,
+            used: 1,
+            until_full: Duration::ZERO,
+            outcome,
+            failure: None,
+        };
+        let refusal = Refusal { rule, reason: Reason::RateLimited, retry_after: None, shadow: false };
+        let answer = Answer {
+            domain: Some(domain),
+            mode: Mode::Enforce,
+            verdict: Verdict::Allowed,
+            statuses: Vec::new(),
+            refusal: (outcome != BucketOutcome::Allowed).then_some(refusal),
+            buckets: vec![bucket],
+            repeated: false,
+        };
+        let request = Request { descriptors: vec![Descriptor { entries, ..Default::default() }], ..Default::default() };
+        self.sampler.decided(&self.rules, &request, &answer, Duration::ZERO);
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.now += Duration::from_secs(1);
+            self.recorder.tick(self.now);
+        }
+    }
+
+    fn activity(&self) -> Activity {
+        self.recorder.activity("api", usize::MAX)
+    }
+
+    fn counts(&self, tenant: &str) -> Counts {
+        let mut buckets = self.activity().buckets.into_values();
+        buckets
+            .find(|bucket| bucket.descriptor == format!("tenant={tenant}"))
+            .map_or_else(Counts::default, |b| b.counts)
+    }
+}
+
+fn assert_near(counted: u64, truth: u64) {
+    assert!(counted.abs_diff(truth) < truth / 10, "counted {counted} of {truth}");
+}
+
+#[test]
+fn quiet_traffic_is_exact_and_forgotten_after_a_minute() {
+    let mut traffic = Traffic::new();
+    (0..EXACT).for_each(|_| traffic.call("acme", BucketOutcome::Allowed));
+    traffic.pass(1);
+    traffic.call("acme", BucketOutcome::Allowed);
+    traffic.call("acme", BucketOutcome::Denied);
+    traffic.call("acme", BucketOutcome::ShadowDenied);
+    traffic.pass(59);
+    assert_eq!(traffic.counts("acme"), Counts { requests: EXACT + 3, refused: 1, shadow_refused: 1 });
+    let steps = traffic.activity().rules.into_values().next().unwrap().steps;
+    assert_eq!((steps[0], steps[1]), ([EXACT + 3, 1, 1], [0; 3]));
+
+    traffic.pass(2);
+    assert!(traffic.activity().buckets.is_empty() && traffic.activity().rules.is_empty());
+}
+
+#[test]
+fn heavy_traffic_is_estimated_in_bounded_memory_and_rare_refusals_stay_exact() {
+    let mut traffic = Traffic::new();
+    for second in 0..4 {
+        for call in 0..60_000 {
+            // In strict rotation, which a fixed stride would alias with.
+            let tenant = if call % 4 == 0 { "hot".into() } else { format!("t{second}-{call}") };
+            traffic.call(&tenant, BucketOutcome::Allowed);
+        }
+        traffic.call("unlucky", BucketOutcome::Denied);
+        assert!(traffic.activity().buckets.len() < 2 * EXACT as usize);
+        traffic.pass(1);
+    }
+    let activity = traffic.activity();
+    assert!(activity.buckets.len() <= 2 * (STEP_ROWS + 1));
+    assert_eq!(activity.ranked(|counts| counts.requests)[0].1.descriptor, "tenant=hot");
+    assert_near(traffic.counts("hot").requests, 60_000);
+    assert_near(activity.rules.values().next().unwrap().counts.requests, 240_000);
+    assert_eq!(traffic.counts("unlucky").refused, 4);
+
+    traffic.pass(1);
+    (0..5).for_each(|_| traffic.call("calm", BucketOutcome::Allowed));
+    assert_eq!(traffic.counts("calm").requests, 5);
+}
+
+#[test]
+fn a_long_value_is_cut_short() {
+    let traffic = Traffic::new();
+    traffic.call(&"é".repeat(100_000), BucketOutcome::Allowed);
+    assert_eq!(traffic.counts(&format!("{}…", "é".repeat(80))).requests, 1);
+}
+
+#[test]
+fn a_noisy_shadow_rule_does_not_hide_a_quiet_one() {
+    let shadow = |count| Counts { requests: count, refused: 0, shadow_refused: count };
+    let buckets = [("noisy", shadow(90)), ("noisy", shadow(80)), ("noisy", shadow(70)), ("quiet", shadow(1))];
+    assert_eq!(leaders(&buckets, 2), [true, true, false, true]);
+}

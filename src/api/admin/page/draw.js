@@ -47,7 +47,7 @@ const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 
 /** @param {number} value */
 export function figure(value) {
-  return compact.format(value < 10 ? Math.ceil(value * 10) / 10 : value);
+  return compact.format(value > 0 && value < 10 ? Math.max(0.1, Math.round(value * 10) / 10) : value);
 }
 
 /** @param {number} seconds */
@@ -83,8 +83,9 @@ export function plot(lines, label) {
 export function bar(parts, whole) {
   let start = 0;
   const drawn = parts.map(([className, value]) => {
-    const part = shape("rect", { class: className, x: `${start}%`, width: `${(100 * value) / whole}%`, height: "100%" });
-    start += (100 * value) / whole;
+    const width = (100 * value) / whole;
+    const part = shape("rect", { class: className, x: `${start}%`, width: `${width}%`, height: "100%" });
+    start += width;
     return part;
   });
   return shape("svg", { "aria-hidden": "true" }, ...drawn);

@@ -51,7 +51,8 @@ async function get(path, query, signal) {
 /** @param {AbortSignal} signal */
 async function refresh(signal) {
   const wanted = new URLSearchParams(location.hash.slice(1)).get("domain") ?? chooser.value;
-  const status = /** @type {import("./views.js").Status} */ (await get("status", wanted ? { domain: wanted } : {}, signal));
+  const answer = await get("status", wanted ? { domain: wanted } : {}, signal);
+  const status = /** @type {import("./views.js").Status} */ (answer);
   const [domain] = status.domains;
   if (!domain) throw new Error("it has no rules");
 
@@ -97,7 +98,8 @@ async function poll() {
         chooser.replaceChildren();
       } else {
         const cause = error instanceof Error ? error.message : String(error);
-        show({ health: [badge("refused", "offline")], offline: [banner("refused", `No news from the replica: ${cause}.`)] });
+        const offline = [banner("refused", `No news from the replica: ${cause}.`)];
+        show({ health: [badge("refused", "offline")], offline });
       }
     }
     await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));

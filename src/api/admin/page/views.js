@@ -42,7 +42,7 @@ export function statusViews(status, domain) {
   const problems = status.problems.map((problem) => banner("shadow", problem));
   const reloadError = status.reload_error ?? domain.replicas.find((replica) => replica.reload_error)?.reload_error;
   if (reloadError) {
-    problems.push(banner("refused", "The last reload failed. The rules from before it apply.", element("pre", "", reloadError)));
+    problems.push(banner("refused", "The last good rules still apply.", element("pre", "", reloadError)));
   }
   return {
     health: [count ? badge("shadow", count === 1 ? "1 problem" : `${count} problems`) : badge("good", "healthy")],
@@ -74,7 +74,7 @@ export function trafficViews(top) {
     rules: rules(top),
     hottest: [top.hottest.length ? hottest : note("No request has reached a bucket.")],
     refused: [top.most_refused.length ? refused : note("Nobody has been refused.")],
-    shadow: shadow.length ? shadow : [note("No shadow rule would have refused anybody.")],
+    shadow: shadow.length ? shadow : [note("Nothing in shadow would have refused anybody.")],
   };
 }
 
@@ -91,7 +91,8 @@ function rate(top, rule, column) {
 /** @param {Top} top */
 function summary(top) {
   /** @type {(label: string, tone: string, value: string) => HTMLElement} */
-  const tile = (label, tone, value) => element("div", "card", element("small", "", label), element("strong", tone, value));
+  const tile = (label, tone, value) =>
+    element("div", "card", element("small", "", label), element("strong", tone, value));
   /** @type {(label: string, tone: string, column: 0 | 1 | 2) => HTMLElement} */
   const total = (label, tone, column) => {
     const sum = top.rules.reduce((sum, rule) => sum + rate(top, rule, column), 0);
@@ -190,6 +191,12 @@ function replicaState(replica) {
   return replica.lagging ? badge("shadow", "lagging") : badge("good", "current");
 }
 
+/** @param {RedisNode} node */
+function nodeState(node) {
+  if (node.breaker_open) return badge("refused", "failing");
+  return node.evicting_policy ? badge("shadow", "may evict") : badge("good", "up");
+}
+
 /** @param {Status} status */
 function store(status) {
   if (!status.redis) return note("Buckets are in this process's memory, and no other replica shares them.");
@@ -199,7 +206,7 @@ function store(status) {
     figure(node.decisions),
     node.scripts ? (node.decisions / node.scripts).toFixed(1) : "–",
     figure(node.queued),
-    node.breaker_open ? badge("refused", "failing") : node.evicting_policy ? badge("shadow", "may evict") : badge("good", "up"),
+    nodeState(node),
   ];
   const rows = [...status.redis.map(row("Redis")), ...(status.global_redis ?? []).map(row("global Redis"))];
   return table([["Node"], ["Decisions", "number"], ["Per script", "number"], ["Queued", "number"], ["State"]], rows);

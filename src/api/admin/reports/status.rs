@@ -88,7 +88,7 @@ impl DomainStatus {
             });
         };
         name(|replica| replica.lagging, &format!("The rules of {domain} are out of date"));
-        name(|replica| replica.reload_error.is_some(), "The rule files do not load, so a restart would fail,");
+        name(|replica| replica.reload_error.is_some(), "Rule files that do not load would make a restart fail");
         name(|replica| replica.open_breakers > 0, "The failure policy is answering for Redis");
         problems
     }
