@@ -1,0 +1,103 @@
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::*;
+use crate::support::{Call, RedisServer, Signal, TcpProxy};
+
+const KEY: &str = "rl:fleet:{api}:switch";
+
+/// Whether a tenant that has not been seen before is held to its limit.
+fn enforces(replica: &Tidegate) -> bool {
+    static TENANTS: AtomicU32 = AtomicU32::new(0);
+    let tenant = TENANTS.fetch_add(1, Ordering::Relaxed);
+    !replica.grpc().send(&Call::new("api", &format!("tenant=t{tenant}")).hits(4)).allowed()
+}
+
+fn stored(redis: &RedisServer, position: &str) -> bool {
+    redis.command(&["EXISTS", KEY]).integer() == 1 && redis.command(&["GET", KEY]).text().ends_with(position)
+}
+
+#[test]
+fn shadow_counts_off_does_not_and_clear_enforces_again_without_redis() {
+    let replica = Tidegate::with_rules(RULES).start();
+    let admitted = |tenant: &str| replica.grpc().admitted(&Call::new("api", tenant), 5);
+    expect(0, replica.cli(&["mode", "shadow"]));
+    assert_eq!(admitted("tenant=counted"), 5);
+    expect(0, replica.cli(&["mode", "off"]));
+    assert_eq!(admitted("tenant=uncounted"), 5);
+    assert!(expect(3, replica.cli(&["status"])).stdout.contains("kill switch off"));
+
+    expect(0, replica.cli(&["mode", "clear"]));
+    assert_eq!((admitted("tenant=counted"), admitted("tenant=uncounted")), (0, 3));
+    expect(0, replica.cli(&["status"]));
+}
+
+#[test]
+fn it_reaches_every_replica_and_outlives_restarts_of_them_and_of_redis() {
+    let mut redis = RedisServer::start();
+    let builder = with_redis(RULES, &redis.url());
+    let [first, second] = start(&builder);
+    assert!(enforces(&first) && enforces(&second));
+    let turned = until_exit(0, || first.cli(&["mode", "shadow", "--json"])).json();
+    assert_eq!(list(&turned["replicas"]["reached"]).len(), 2);
+    assert!(!enforces(&first) && !enforces(&second));
+
+    drop(first);
+    redis.restart();
+    eventually("the switch is written back", || stored(&redis, "shadow"));
+    assert_eq!(redis.command(&["PTTL", KEY]).integer(), -1);
+
+    drop(second);
+    let fresh = builder.start();
+    eventually("the new replica follows it", || !enforces(&fresh));
+    assert_eq!(domain(&fresh)["switch"], "shadow");
+}
+
+#[test]
+fn a_replica_that_missed_a_clear_does_not_undo_it() {
+    let mut redis = RedisServer::start();
+    let proxy = TcpProxy::start(redis.port());
+    let [current, stale] = [redis.url(), proxy.url()].map(|url| with_redis(RULES, &url).start());
+    eventually("they have met", || counted(&current) == 2);
+    until_exit(0, || current.cli(&["mode", "off"]));
+    proxy.cut();
+    assert_eq!(list(&current.cli(&["mode", "clear", "--json"]).json()["replicas"]["reached"]).len(), 1);
+    assert!(enforces(&current) && !enforces(&stale));
+
+    // The stale copy is the first to reach an empty Redis.
+    current.signal(Signal::STOP);
+    redis.restart();
+    proxy.heal();
+    eventually("the stale copy is stored", || stored(&redis, "off"));
+    current.signal(Signal::CONT);
+    eventually("the clear wins", || stored(&redis, "clear") && enforces(&stale));
+    assert!(enforces(&current));
+}
+
+#[test]
+fn it_works_at_once_on_one_replica_while_redis_is_down_and_spreads_afterwards() {
+    for down_from_the_start in [false, true] {
+        let mut redis = RedisServer::start();
+        if down_from_the_start {
+            redis.kill();
+        }
+        let builder = with_redis(RULES, &redis.url());
+        let [told, other] = [(); 2].map(|()| builder.start());
+        redis.kill();
+        let output = expect(3, told.cli(&["mode", "off"]));
+        assert!(output.stdout.contains("confirmed by 1 replica") && output.stdout.contains("send this to each"));
+        assert!(!enforces(&told) && enforces(&other));
+
+        redis.restart();
+        eventually("the other replica follows", || !enforces(&other));
+    }
+}
+
+#[test]
+fn it_gets_through_a_full_redis() {
+    let redis = RedisServer::start();
+    let [first, second] = start(&with_redis(RULES, &redis.url()));
+    redis.command(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert!(redis.try_command(&["SET", "room", "none"]).is_err());
+    until_exit(0, || first.cli(&["mode", "off"]));
+    assert!(!enforces(&second));
+}
