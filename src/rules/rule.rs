@@ -76,6 +76,11 @@ impl Rule {
         self.template.fill(entries, (self.trial_apart && (trial || self.shadow)).then_some(TRIAL_SUFFIX), arena)
     }
 
+    /// Whether it is in shadow for anyone.
+    pub(super) fn is_trial(&self) -> bool {
+        !matches!(self.gate, Gate::Enforced)
+    }
+
     /// How many of a descriptor's entries lead to this rule.
     pub fn depth(&self) -> usize {
         self.path.len()

@@ -16,7 +16,7 @@ const MAX_COMPARED: usize = 64;
 
 pub fn resolve(nodes: &mut [Node], tenant_key: &str, findings: &mut Findings) {
     let rules = || nodes.iter().flat_map(Node::rules);
-    if !rules().any(|rule| is_trial(rule) || ends_unkeyed(rule)) {
+    if !rules().any(|rule| rule.is_trial() || ends_unkeyed(rule)) {
         return;
     }
     let mut groups: HashMap<String, Vec<&Rule>> = HashMap::new();
@@ -28,7 +28,7 @@ pub fn resolve(nodes: &mut [Node], tenant_key: &str, findings: &mut Findings) {
         let has_unkeyed = group.rules.iter().any(|rule| rule.path.iter().any(|step| !step.keyed));
         for &rule in group.rules {
             // A shadow `rate_limit` takes the place of the others, unless `keyed: false` lets them meet.
-            let runs_beside = is_trial(rule) && (has_unkeyed || !(rule.shadow && rule.is_rate_limit));
+            let runs_beside = rule.is_trial() && (has_unkeyed || !(rule.shadow && rule.is_rate_limit));
             if runs_beside && (is_enforced_on_own_key(rule, tenant_key) || group.may_reach_key_of(rule)) {
                 apart.insert(rule.id.clone());
             }
@@ -91,10 +91,6 @@ impl<'r> Group<'r> {
         let overlaps = |other: &Rule| matchers(rule).zip(matchers(other)).all(|(a, b)| may_overlap(a, b));
         self.rivals(rule).enumerate().any(|(compared, other)| compared >= MAX_COMPARED || overlaps(other))
     }
-}
-
-fn is_trial(rule: &Rule) -> bool {
-    !matches!(rule.gate, Gate::Enforced)
 }
 
 fn ends_unkeyed(rule: &Rule) -> bool {

@@ -38,11 +38,15 @@ pub fn review(nodes: &[Node], top: &Children, findings: &mut Findings) {
         // An inherited cost has been held against the limits above already.
         let charged = if node.cost.is_some() { on_path } else { tightest_of(node) };
         warn_if_too_costly(node, cost, charged, findings);
+        let enforcing =
+            [node].into_iter().chain(fallbacks.iter().map(|&id| &nodes[id])).find(|node| enforces_limits(node));
+        let charges = above.map_or_else(Charges::default, |above| above.charges).with(node, enforcing);
+        charges.warn_if_reports_are_hits(node, findings);
 
         // Callers of a more specific sibling with no children reach this node's children with that sibling's limits.
         let is_default = matches!(node.step().matcher, Matcher::Any);
         let of_siblings = tightest.get(&(parent, &node.step().key)).copied().filter(|_| is_default);
-        contexts.push(Context { fallbacks, cost, tightest: tighter(on_path, of_siblings) });
+        contexts.push(Context { fallbacks, cost, charges, tightest: tighter(on_path, of_siblings) });
     }
     warn_of_unknown_replaces(nodes, findings);
 }
@@ -53,6 +57,43 @@ struct Context<'r> {
     fallbacks: Vec<NodeId>,
     cost: Option<u64>,
     tightest: Option<&'r Rule>,
+    charges: Charges<'r>,
+}
+
+/// When the limits on a path are charged. Those with `charge: after` are budgets.
+#[derive(Clone, Copy, Default)]
+struct Charges<'r> {
+    budget_on_trial: Option<&'r Rule>,
+    enforces_budget: bool,
+    enforces_other: bool,
+}
+
+impl<'r> Charges<'r> {
+    /// One level further down, at `node`, where the enforced limits are those of `enforcing`.
+    fn with(mut self, node: &'r Node, enforcing: Option<&Node>) -> Self {
+        for rule in enforcing.into_iter().flat_map(Node::limits).filter(|rule| !rule.is_trial()) {
+            self.enforces_budget |= rule.limit.allows_debt();
+            self.enforces_other |= !rule.limit.allows_debt();
+        }
+        let own = node.limits().iter().find(|rule| rule.is_trial() && rule.limit.allows_debt());
+        Charges { budget_on_trial: own.or(self.budget_on_trial), ..self }
+    }
+
+    fn warn_if_reports_are_hits(self, node: &Node, findings: &mut Findings) {
+        let enforces_other = self.enforces_other || node.window().is_some_and(|rule| !rule.shadow);
+        if let Some(budget) = self.budget_on_trial.filter(|_| enforces_other && !self.enforces_budget) {
+            let message =
+                "until this `charge: after` limit is enforced, usage reports are hits on its descriptor's other limits";
+            findings.warn(budget.origin.clone(), message, "give the budget a descriptor of its own");
+        }
+    }
+}
+
+fn enforces_limits(node: &Node) -> bool {
+    match node.limits.as_deref() {
+        Some([]) => matches!(node.gate, Gate::Enforced),
+        _ => node.limits().iter().any(|rule| !rule.is_trial()),
+    }
 }
 
 fn parents(nodes: &[Node]) -> impl Iterator<Item = Option<NodeId>> {
@@ -91,13 +132,9 @@ fn warn_if_hidden(id: NodeId, nodes: &[Node], siblings: &Siblings, findings: &mu
         Matcher::Value(_) | Matcher::Values(_) => return,
         _ => ("*", true),
     };
-    let has_enforced_limits = |node: &Node| match node.limits.as_deref() {
-        Some([]) => matches!(node.gate, Gate::Enforced),
-        _ => node.limits().iter().any(|rule| matches!(rule.gate, Gate::Enforced)),
-    };
     let hides = |other: &&Node| {
         node.offers.rate_limit != 0 && matches!(other.presence, Presence::Everyone)
-            || node.limits.is_some() && has_enforced_limits(other)
+            || node.limits.is_some() && enforces_limits(other)
     };
     let earlier = siblings.index.covering(pattern).into_iter().filter(|&other| comes_last || other < id);
     if let Some(other) = earlier.map(|other| &nodes[other]).find(hides) {

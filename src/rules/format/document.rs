@@ -48,7 +48,7 @@ struct Loaded {
 
 impl Loaded {
     fn read_text(&mut self, text: &str, manifests: Manifests, reader: &mut Reader<'_>) {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = &*yaml::with_distinct_anchors(text.trim_start_matches('\u{feff}'));
         let before = (self.files.len(), reader.findings.error_count());
         let mut faults = Vec::new();
         let documents = yaml::parse(text, &mut self.budget, &mut faults);

@@ -3,7 +3,7 @@
 //! Compiling one takes tens of microseconds and kilobytes, and large files hold many that differ only in their literal
 //! ends. So those ends go into an index, and each distinct middle is compiled once.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use regex::{RegexBuilder, RegexSet};
@@ -17,7 +17,6 @@ const SET_SIZE: usize = 128;
 /// What one load has compiled so far.
 #[derive(Default)]
 pub struct RegexCache {
-    well_formed: HashSet<String>,
     sets: HashMap<Vec<String>, Arc<RegexSet>>,
 }
 
@@ -107,13 +106,11 @@ impl RegexCache {
         if let Some(set) = self.sets.get(middles) {
             return Ok(set.clone());
         }
-        for middle in middles {
-            // Parsed bare, since `a)|(b` would pass once wrapped. With no room, compiling stops right after that.
-            if !self.well_formed.contains(middle) {
-                if let Err(error @ regex::Error::Syntax(_)) = RegexBuilder::new(middle).size_limit(0).build() {
-                    return Err(error);
-                }
-                self.well_formed.insert(middle.clone());
+        // Parsed bare too: `a)|(b` would pass once wrapped, and an error should be about what the user wrote.
+        for middle in middles.iter().filter(|middle| middles.len() == 1 || middle.contains(')')) {
+            // With no room, compiling stops right after parsing.
+            if let Err(error @ regex::Error::Syntax(_)) = RegexBuilder::new(middle).size_limit(0).build() {
+                return Err(error);
             }
         }
         let set = Arc::new(RegexSet::new(middles.iter().map(|middle| format!(r"\A(?:{middle})\z")))?);

@@ -120,6 +120,7 @@ fn a_file_that_is_no_rule_file_says_why() {
         ("descriptors: []", 1, "`domain` is missing"),
         ("- key: a", 1, "domain: NAME"),
         ("domain: d\ndescriptors:\n\t- key: a", 3, "not tabs"),
+        ("domain:\u{a0}d\ndescriptors: []", 1, "no-break space"),
         ("domain: d\n---\ndomain: d", 3, "MERGE_DOMAIN_CONFIG"),
         ("apiVersion: v1\nkind: ConfigMap", 1, "Kubernetes manifest"),
         ("domain: d\ndescriptors: &a [{key: k, descriptors: *a}]", 2, "nested too deeply"),
@@ -159,6 +160,26 @@ fn aliases_cannot_expand_without_bound() {
     for text in [long, wide] {
         assert!(matches!(&errors(&text)[..], [only] if only.message.contains("too large")));
     }
+}
+
+#[test]
+fn a_million_open_brackets_are_refused_unless_they_are_text() {
+    let brackets = "[".repeat(1_000_000);
+    assert_findings(&errors(&format!("domain: d\ndescriptors: {brackets}")), &[(2, "nested too deeply")]);
+    assert!(RuleSet::parse(&format!("domain: d\ndescriptors: [{{key: k, value: '{brackets}'}}]")).is_ok());
+}
+
+#[test]
+fn a_budget_on_trial_beside_an_ordinary_limit_draws_a_warning() {
+    let trial = "{name: new, rate: 9/h, charge: after, shadow_mode: true}";
+    let rules = rules(&format!(
+        "- {{key: a, limits: [{{rate: 1/s}}], descriptors: [{{key: b, limits: [{trial}]}}]}}
+- {{key: a, value: x, limits: [{trial}]}}
+- {{key: c, limits: [{trial}], descriptors: [{{key: d, rate_limit: {{unit: day, requests_per_unit: 1}}}}]}}
+- {{key: alone, limits: [{trial}]}}
+- {{key: replacing, limits: [{trial}, {{rate: 1/s}}, {{rate: 5/h, charge: after}}]}}"
+    ));
+    assert_findings(rules.warnings(), &[3, 4, 5].map(|line| (line, "a descriptor of its own")));
 }
 
 #[test]

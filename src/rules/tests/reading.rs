@@ -68,6 +68,22 @@ domain: a";
 }
 
 #[test]
+fn an_alias_takes_the_latest_anchor_of_its_name() {
+    let rules = rules(
+        "
+- {key: a, value: 'p &x', limits: [{rate: 9/s}]}
+- {key: a, limits: &y [{rate: 1/s}]}
+- {key: b, limits: *y}
+- {key: c, limits: &y [{rate: 2/s}]}
+# - {key: c, limits: &y [{rate: 5/s}]}
+- {key: d, limits: *y}
+- {key: e, value: 'q &x', limits: &z [{rate: 3/s}]}",
+    );
+    assert_eq!((counts(&rules, "b=1"), counts(&rules, "d=1")), (vec![1], vec![2]));
+    assert!(rules.dump().contains("api.e_q &x: 3/1s"));
+}
+
+#[test]
 fn metadata_keeps_its_types() {
     let rules = rules("- {key: k, rate_limit: {unlimited: true}, metadata: {a: 1.5, b: [true, '2', null], 3: {c: d}}}");
     let metadata = lookup(&rules, "k=1").rate_limit.unwrap().metadata.clone().unwrap();
