@@ -88,7 +88,8 @@ impl<'r> Group<'r> {
     }
 
     fn may_reach_key_of(&self, rule: &'r Rule) -> bool {
-        let overlaps = |other: &Rule| matchers(rule).zip(matchers(other)).all(|(a, b)| may_overlap(a, b));
+        let at_hole = |(a, b)| is_long(a) || is_long(b) || may_overlap(a, b);
+        let overlaps = |other: &'r Rule| matchers(rule).zip(matchers(other)).all(at_hole);
         self.rivals(rule).enumerate().any(|(compared, other)| compared >= MAX_COMPARED || overlaps(other))
     }
 }
@@ -128,8 +129,7 @@ fn is_long(matcher: &Matcher) -> bool {
 }
 
 fn may_overlap(a: &Matcher, b: &Matcher) -> bool {
-    match (listed(a), listed(b)) {
-        _ if is_long(a) || is_long(b) => true,
+    match (a.exact(), b.exact()) {
         (Some(values), _) => values.iter().any(|value| b.may_match(value)),
         (_, Some(values)) => values.iter().any(|value| a.may_match(value)),
         _ => true,

@@ -121,6 +121,7 @@ fn a_file_that_is_no_rule_file_says_why() {
         ("- key: a", 1, "domain: NAME"),
         ("domain: d\ndescriptors:\n\t- key: a", 3, "not tabs"),
         ("domain:\u{a0}d\ndescriptors: []", 1, "no-break space"),
+        ("```yaml\ndomain: d\n```", 1, "Markdown fence"),
         ("domain: d\n---\ndomain: d", 3, "MERGE_DOMAIN_CONFIG"),
         ("apiVersion: v1\nkind: ConfigMap", 1, "Kubernetes manifest"),
         ("domain: d\ndescriptors: &a [{key: k, descriptors: *a}]", 2, "nested too deeply"),

@@ -60,6 +60,20 @@ fn shared_buckets_are_named_by_their_first_pattern() {
 }
 
 #[test]
+fn tiers_share_a_bucket_without_an_error() {
+    let many: Vec<_> = (0..100).map(|n| format!("t{n}")).collect();
+    let plan = |name, count| format!("{{key: plan, value: {name}, keyed: false, limits: [{{rate: {count}/day}}]}}");
+    let (free, pro) = (plan("free", 1), plan("pro", 2));
+    let nodes = format!(
+        "- {{key: tenant, values: {many:?}, limits: [{{rate: 3/day}}]}}
+- {{key: tenant, value: acme, descriptors: [{free}, {pro}]}}"
+    );
+    for plan in ["free", "pro"] {
+        assert_eq!(key(&nodes, &format!("tenant=acme plan={plan}")), "rl:{acme}:api:tb/1d");
+    }
+}
+
+#[test]
 fn values_past_64_bytes_are_hashed() {
     let key = |length| key("- {key: tenant, limits: [{rate: 1/s}]}", &format!("tenant={}", "x".repeat(length)));
     assert!(key(64).contains("xxxx") && key(65).starts_with("rl:{#") && key(65).len() == key(60_000).len());

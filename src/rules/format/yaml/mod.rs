@@ -116,6 +116,8 @@ fn syntax_fault(error: &serde_yaml::Error, text: &str) -> Fault {
             message,
             hint: "it comes with text copied from a web page; retype the spaces",
         };
+    } else if source.starts_with("```") {
+        ("not valid YAML: this line is a Markdown fence".into(), "remove the ``` lines")
     } else if source.contains('\t') {
         (format!("not valid YAML: {message}"), "indent with spaces, not tabs")
     } else {
