@@ -72,6 +72,11 @@ impl Session {
         self.failure.take().unwrap_or(Failure::Silent)
     }
 
+    /// Of the decisions that are in flight.
+    pub fn last_deadline(&self) -> Option<Instant> {
+        self.deadlines.iter().filter_map(Cell::get).max()
+    }
+
     pub fn observe(&self, sample: Sample) {
         let mut clock = self.clock.get();
         clock.observe(sample);
@@ -82,7 +87,7 @@ impl Session {
         // What was written may still run until its deadline, so its callers must not be answered by policy before.
         let last_chance = async {
             self.ended.cancelled().await;
-            if let Some(last) = self.deadlines.iter().filter_map(Cell::get).max() {
+            if let Some(last) = self.last_deadline() {
                 tokio::time::sleep_until(last.into()).await;
             }
         };

@@ -21,8 +21,10 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// An attempt to connect that hangs is joined by another after this long, since its packets may have been lost.
 const OVERTAKE_AFTER: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
-/// A node that owes a reply and sends none for this many ticks has stopped.
+/// A node that owes a reply and sends none for this many ticks has stopped, if it has cost its callers their answers.
 const SILENT_TICKS: u32 = 5;
+/// While callers are content to wait, or there are none, it may be only slow for this many.
+const TOLERATED_TICKS: u32 = 30;
 const CHECKUP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(node: Rc<Node>) {
@@ -111,7 +113,8 @@ impl Supervisor {
 /// Counts ticks and not time, and only punctual ones, so that a stall of our own is never blamed on Redis.
 async fn watch_for_silence(session: &Session) -> Failure {
     let mut silent_ticks = 0;
-    while silent_ticks < SILENT_TICKS {
+    let is_overdue = || session.last_deadline().is_some_and(|deadline| deadline <= Instant::now());
+    while silent_ticks < if is_overdue() { SILENT_TICKS } else { TOLERATED_TICKS } {
         let (owed, replies, began) = (session.link.awaits_reply(), session.link.replies(), Instant::now());
         sleep(TICK).await;
         session.node.report_queue();

@@ -66,6 +66,14 @@ fn silence_under_steady_traffic_opens_the_breaker_and_the_thaw_charges_nothing()
 }
 
 #[test]
+fn a_pause_that_costs_nobody_an_answer_opens_no_breaker() {
+    let server = RedisServer::start();
+    let store = Store::connect(&server.url());
+    server.command(&["CLIENT", "PAUSE", "900"]);
+    assert_eq!((store.hit("key"), store.node().last_error), (Ok(1), None));
+}
+
+#[test]
 fn a_patient_caller_is_not_failed_while_its_script_may_still_run() {
     let server = RedisServer::start();
     let store = Store::connect(&server.url());
