@@ -40,7 +40,7 @@ fn call(key: &str, value: impl ToString) -> Call {
 /// How many of a tenant's tokens are in use, once Redis answers.
 #[track_caller]
 fn used(client: &Grpc, tenant: impl ToString) -> u32 {
-    let probe = call("tenant", tenant).hits(0);
+    let probe = call("tenant", tenant).hits(0).timeout(Duration::from_secs(1));
     PLENTY
         - eventually_some("Redis decides", || Some(client.send(&probe)).filter(|answer| answer.allowed())).remaining()
 }
