@@ -97,7 +97,8 @@ async fn greet(link: &Link, is_proxy: bool) -> Result<(Clock, &'static str), Fai
 
 /// A server that is full or read-only answers everything else as if it were well.
 pub async fn prove_writable(link: &Link, beside: &Key) -> Result<(), Failure> {
-    let write = Command::new("PSETEX").arg(beside.with_suffix("#probe").0).arg("1").arg("");
+    // Redis refuses this as it would any write, before it finds that there is no such key to replace.
+    let write = Command::new("SET").arg(beside.with_suffix("#probe").0).arg("").arg("XX");
     match link.patiently(link.send(write)).await {
         Err(failure) if failure.is_node_wide() => Err(failure),
         _ => Ok(()),

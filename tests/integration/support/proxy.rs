@@ -19,7 +19,6 @@ struct State {
     request_delay: Duration,
     reply_delay: Duration,
     loses_replies: bool,
-    lost_replies: usize,
     is_cut: bool,
     is_dropped: bool,
     accepted: usize,
@@ -46,10 +45,6 @@ impl TcpProxy {
         proxy
     }
 
-    pub fn port(&self) -> u16 {
-        self.port
-    }
-
     /// `127.0.0.1:port`
     pub fn address(&self) -> String {
         format!("127.0.0.1:{}", self.port)
@@ -73,11 +68,6 @@ impl TcpProxy {
     /// Requests still arrive. A connection that has lost a reply passes none again, as TCP leaves no gaps.
     pub fn lose_replies(&self) {
         self.state.lock().loses_replies = true;
-    }
-
-    /// How many reads of replies have been thrown away.
-    pub fn lost_replies(&self) -> usize {
-        self.state.lock().lost_replies
     }
 
     /// How many connections have been forwarded.
@@ -134,12 +124,10 @@ fn forward(mut from: TcpStream, mut to: TcpStream, direction: Direction, state: 
     thread::spawn(move || {
         let (mut buffer, mut has_lost) = (vec![0; 65_536], false);
         while let Ok(length @ 1..) = from.read(&mut buffer) {
-            let mut state = state.lock();
+            let state = state.lock();
             has_lost |= direction == Direction::Reply && state.loses_replies;
             let delay = if direction == Direction::Reply { state.reply_delay } else { state.request_delay };
-            if has_lost {
-                state.lost_replies += 1;
-            } else if sender.send((Instant::now() + delay, buffer[..length].to_vec())).is_err() {
+            if !has_lost && sender.send((Instant::now() + delay, buffer[..length].to_vec())).is_err() {
                 break;
             }
         }
