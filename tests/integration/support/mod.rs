@@ -1,5 +1,4 @@
 //! Real servers and clients for the tests. Everything listens on loopback and stops when dropped.
-#![allow(dead_code, unused_imports)]
 
 mod backend;
 mod envoy;
