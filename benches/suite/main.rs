@@ -131,5 +131,5 @@ fn main() -> anyhow::Result<ExitCode> {
     drills::run(&bench, "regions", drills::catalog::regions());
     // Last, since it leaves an engine's threads running in this process.
     observers::run(&bench);
-    bench.tables.conclude()
+    Ok(bench.tables.conclude())
 }

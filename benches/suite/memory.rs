@@ -61,7 +61,9 @@ struct Filled {
 impl Filled {
     fn new(bench: &Bench, in_redis: bool, buckets: u64) -> anyhow::Result<Filled> {
         let redis = in_redis.then(RedisServer::start);
-        let settings = Vec::from_iter(redis.iter().map(|redis| ("REDIS_URL", redis.url())));
+        // A stall as Redis grows should show as the longest call, and not leave buckets unmade.
+        let settings = redis.iter().flat_map(|redis| [("REDIS_URL", redis.url()), ("STORE_TIMEOUT", "1s".into())]);
+        let settings = Vec::from_iter(settings);
         let service = Service::start(bench, &rules::both("rate: 1000/month, burst: 100000"), &settings)?;
         let usage = || match &redis {
             Some(redis) => {

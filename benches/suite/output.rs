@@ -33,11 +33,13 @@ impl Tables {
     }
 
     /// A missed target is a result. A row whose answers are not what it claims is a failure.
-    pub fn conclude(&self) -> anyhow::Result<ExitCode> {
-        anyhow::ensure!(self.rows.load(Relaxed) > 0, "no suite or row has such a name");
-        let failures = self.failures.load(Relaxed);
-        anyhow::ensure!(failures == 0, "{failures} rows FAILED");
-        Ok(ExitCode::SUCCESS)
+    pub fn conclude(&self) -> ExitCode {
+        match (self.rows.load(Relaxed), self.failures.load(Relaxed)) {
+            (0, _) => eprintln!("no suite or row has such a name"),
+            (_, 0) => return ExitCode::SUCCESS,
+            (rows, failures) => eprintln!("{failures} of {rows} rows FAILED"),
+        }
+        ExitCode::FAILURE
     }
 }
 
