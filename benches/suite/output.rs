@@ -1,5 +1,6 @@
 //! Markdown tables, and the plot.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -46,7 +47,12 @@ impl Tables {
 /// Says what is being measured, and measures it.
 pub fn line(name: &str, measure: impl FnOnce() -> anyhow::Result<Vec<String>>) -> Line {
     eprintln!("{name}");
-    (name.into(), measure())
+    (name.into(), contained(measure))
+}
+
+/// The test support panics when a server does not start. That must cost one row, and not the whole table.
+pub fn contained<T>(measure: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    catch_unwind(AssertUnwindSafe(measure)).unwrap_or_else(|_| Err(anyhow::anyhow!("it panicked; see standard error")))
 }
 
 pub fn judged(figure: String, target: &str, met: bool) -> String {

@@ -1,5 +1,6 @@
 //! The Redis deployments that drills break.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::rig::Settings;
@@ -104,8 +105,9 @@ pub fn sentinel_failover() -> Stage {
 }
 
 pub fn cluster_failover() -> Stage {
-    let mut cluster = RedisCluster::start_with(3, &["--cluster-node-timeout", "2000"]);
+    let mut cluster = RedisCluster::start(3);
     let replica = cluster.add_replica(0);
+    cluster.set_node_timeout("2000");
     stage(cluster.url(), move |_| {
         cluster.nodes[0].kill();
         eventually("the replica is promoted", || cluster.nodes[replica].info("role").as_deref() == Some("master"));
@@ -121,14 +123,15 @@ pub fn frozen_shard() -> Stage {
     })
 }
 
-/// Moves a tenth of a hundred tenants to the next shard.
+/// Moves the slots of the first shard's tenants, of a hundred in all, to the second.
 pub fn resharding() -> Stage {
     let cluster = RedisCluster::start(3);
+    let tenants = (0..100).map(|tenant| format!("tenant-{tenant:02}")).filter(|tenant| cluster.owner(tenant) == 0);
+    let slots = BTreeSet::from_iter(tenants.map(|tenant| cluster.slot(&tenant)));
     stage(cluster.url(), move |_| {
-        for tenant in (0..10).map(|tenant| format!("tenant-{tenant:02}")) {
-            let (slot, from) = (cluster.slot(&tenant), cluster.owner(&tenant));
-            cluster.begin_migration(slot, from, (from + 1) % 3);
-            cluster.finish_migration(slot, from, (from + 1) % 3);
+        for &slot in &slots {
+            cluster.begin_migration(slot, 0, 1);
+            cluster.finish_migration(slot, 0, 1);
         }
     })
 }

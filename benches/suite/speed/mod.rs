@@ -7,7 +7,7 @@ use anyhow::anyhow;
 
 pub use self::sample::{Sample, Sampler};
 use crate::Bench;
-use crate::output::{Bar, judged, median, megabytes, whole};
+use crate::output::{Bar, contained, judged, median, megabytes, whole};
 use crate::row::{Row, Subject, Target};
 
 const COLUMNS: [&str; 11] = [
@@ -35,7 +35,7 @@ pub fn run(bench: &Bench, suite: &str, rows: Vec<Row>) -> Vec<Bar> {
         for (row, result) in &mut rows {
             let Ok(samples) = result else { continue };
             eprint!("{suite}, round {round}: {}: ", row.name);
-            match sampler.measure(row) {
+            match contained(|| sampler.measure(row)) {
                 Ok(sample) => {
                     eprintln!("{} calls/s", whole(sample.throughput));
                     samples.push(sample);
