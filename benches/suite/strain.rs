@@ -27,8 +27,17 @@ pub fn run(bench: &Bench) {
         }),
     ];
     let wanted = rows.into_iter().filter(|(name, _)| bench.wants("faults", name));
-    let columns =
-        ["calls", "answered/s", "by the policy", "unanswered", "memory halfway", "at the end", "recovery", "p99 then"];
+    let columns = [
+        "calls",
+        "answered/s",
+        "by the policy",
+        "late",
+        "unanswered",
+        "memory halfway",
+        "at the end",
+        "recovery",
+        "p99 then",
+    ];
     bench.tables.print("faults: strain", &columns, wanted.map(|(name, measure)| line(name, || measure(bench))));
 }
 
@@ -78,6 +87,7 @@ fn strain(
         whole(report.calls() as f64),
         whole(report.throughput()),
         whole(service.metrics([STORE_FAILURES])[0]),
+        whole(report.late as f64),
         whole(report.errors() as f64),
         megabytes(halfway),
         judged(megabytes(end), "within a tenth of that", end <= halfway * 1.1),
@@ -88,7 +98,11 @@ fn strain(
 fn recover(bench: &Bench, service: Service) -> anyhow::Result<Vec<String>> {
     let (since, services) = (Instant::now(), [service]);
     let plan = rig::open_loop(rig::plan(&services[0].grpc, Duration::MAX), bench.options.rate);
-    let (reports, recovery) = under_load(&[plan], || await_recovery(&services, since))?;
+    let (reports, recovery) = under_load(&[plan], || {
+        let recovery = await_recovery(&services, since);
+        std::thread::sleep(bench.options.seconds);
+        recovery
+    })?;
     rig::ensure_allowed(&reports[0])?;
     Ok(vec![recovery_cell(recovery?), format!("{:.2} ms", millis(reports[0].latency(99.0)))])
 }

@@ -24,6 +24,13 @@ pub enum Outcome {
     Unseen,
 }
 
+/// Latency counts from the one, and patience from the other, so that a call which waited its turn is still waited for.
+#[derive(Clone, Copy)]
+pub struct Times {
+    pub planned: Instant,
+    pub sent: Instant,
+}
+
 pub struct Ended {
     pub planned: Instant,
     pub outcome: Outcome,
@@ -41,12 +48,12 @@ pub trait Protocol {
         false
     }
 
-    fn send(&mut self, request: &[u8], planned: Instant, out: &mut Vec<u8>);
+    fn send(&mut self, request: &[u8], times: Times, out: &mut Vec<u8>);
 
     /// How much of `input` it has used, or `None` if the server breaks the protocol.
     fn receive(&mut self, input: &[u8], out: &mut Vec<u8>, ended: &mut Vec<Ended>) -> Option<usize>;
 
-    fn give_up(&mut self, planned_by: Instant, failure: Failure, out: &mut Vec<u8>, ended: &mut Vec<Ended>);
+    fn give_up(&mut self, sent_by: Instant, failure: Failure, out: &mut Vec<u8>, ended: &mut Vec<Ended>);
 }
 
 /// The name to put in requests.
@@ -110,12 +117,12 @@ impl Connection {
         !self.broken && self.output.len() < MAX_UNWRITTEN_BYTES && self.protocol.has_room()
     }
 
-    pub fn send(&mut self, request: &[u8], planned: Instant) {
-        self.protocol.send(request, planned, &mut self.output);
+    pub fn send(&mut self, request: &[u8], times: Times) {
+        self.protocol.send(request, times, &mut self.output);
     }
 
-    pub fn give_up(&mut self, planned_by: Instant, failure: Failure, ended: &mut Vec<Ended>) {
-        self.protocol.give_up(planned_by, failure, &mut self.output, ended);
+    pub fn give_up(&mut self, sent_by: Instant, failure: Failure, ended: &mut Vec<Ended>) {
+        self.protocol.give_up(sent_by, failure, &mut self.output, ended);
     }
 
     /// Writes what the socket takes, and says what to wait for. Failures are left to `read`, which first takes the

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{Timespec, poll};
 use socket2::SockAddr;
 
-use super::connection::{CONNECT_TIMEOUT, Connection, Ended, Outcome, authority};
+use super::connection::{CONNECT_TIMEOUT, Connection, Ended, Outcome, Times, authority};
 use super::traffic::Requests;
 use super::{Failure, GRACE, LoadError, Plan, Report};
 
@@ -115,7 +115,7 @@ impl<'p> Driver<'p> {
             self.turn = (1..=count).map(|step| (self.turn + step) % count).find(|&index| {
                 self.connections[index].has_room() && self.connections[index].protocol.open_calls() < share
             })?;
-            self.connections[self.turn].send(self.requests.next(), planned);
+            self.connections[self.turn].send(self.requests.next(), Times { planned, sent: now });
             self.begun += u64::from(self.again.pop_front().is_none());
             self.in_flight += 1;
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use memchr::memmem;
 
 use super::Failure;
-use super::connection::{Ended, Outcome, Protocol};
+use super::connection::{Ended, Outcome, Protocol, Times};
 
 const MAX_LINE_BYTES: usize = 1 << 20;
 
@@ -23,7 +23,7 @@ enum Expecting {
 
 #[derive(Default)]
 pub struct Http1 {
-    planned: Option<Instant>,
+    call: Option<Times>,
     expecting: Expecting,
     status: u16,
     closing: bool,
@@ -58,7 +58,7 @@ impl Http1 {
             429 => Outcome::Refused,
             status => Outcome::Failed(Failure::Http(status)),
         };
-        ended.extend(self.planned.take().map(|planned| Ended { planned, outcome }));
+        ended.extend(self.call.take().map(|call| Ended { planned: call.planned, outcome }));
         Expecting::Head
     }
 }
@@ -71,25 +71,25 @@ fn take_until<'a>(input: &mut &'a [u8], end: &[u8]) -> Option<&'a [u8]> {
 
 impl Protocol for Http1 {
     fn has_room(&self) -> bool {
-        self.planned.is_none() && !self.closing
+        self.call.is_none() && !self.closing
     }
 
     fn open_calls(&self) -> usize {
-        self.planned.iter().len()
+        self.call.iter().len()
     }
 
     fn is_closing(&self) -> bool {
         self.closing
     }
 
-    fn send(&mut self, request: &[u8], planned: Instant, out: &mut Vec<u8>) {
+    fn send(&mut self, request: &[u8], times: Times, out: &mut Vec<u8>) {
         out.extend_from_slice(request);
-        self.planned = Some(planned);
+        self.call = Some(times);
     }
 
     fn receive(&mut self, input: &[u8], _out: &mut Vec<u8>, ended: &mut Vec<Ended>) -> Option<usize> {
         let mut rest = input;
-        while self.planned.is_some() {
+        while self.call.is_some() {
             self.expecting = match self.expecting {
                 Expecting::Head => {
                     if !b"HTTP/".starts_with(&rest[..rest.len().min(5)]) {
@@ -120,8 +120,8 @@ impl Protocol for Http1 {
         (rest.len() <= MAX_LINE_BYTES).then_some(input.len() - rest.len())
     }
 
-    fn give_up(&mut self, planned_by: Instant, failure: Failure, _out: &mut Vec<u8>, ended: &mut Vec<Ended>) {
-        if let Some(planned) = self.planned.take_if(|planned| *planned <= planned_by) {
+    fn give_up(&mut self, sent_by: Instant, failure: Failure, _out: &mut Vec<u8>, ended: &mut Vec<Ended>) {
+        if let Some(Times { planned, .. }) = self.call.take_if(|call| call.sent <= sent_by) {
             ended.push(Ended { planned, outcome: Outcome::Failed(failure) });
             self.closing = true;
         }
@@ -152,7 +152,7 @@ mod tests {
         for (response, outcome, closing) in cases {
             for size in 1..=response.len() {
                 let (mut http, mut input, mut ended) = (Http1::default(), Vec::new(), Vec::new());
-                http.send(b"", Instant::now(), &mut Vec::new());
+                http.send(b"", Times { planned: Instant::now(), sent: Instant::now() }, &mut Vec::new());
                 for piece in response.as_bytes().chunks(size) {
                     assert!(ended.is_empty(), "{response:?} ended early");
                     input.extend_from_slice(piece);

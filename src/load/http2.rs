@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes};
 use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitResponse, rate_limit_response::Code};
 use prost::Message;
 
-use super::connection::{Ended, Outcome, Protocol};
+use super::connection::{Ended, Outcome, Protocol, Times};
 use super::{Failure, hpack};
 
 const DATA: u8 = 0;
@@ -47,7 +47,7 @@ struct Overall {
 }
 
 struct Stream {
-    planned: Instant,
+    times: Times,
     /// What flow control holds back, if anything.
     unsent: Option<Box<Bytes>>,
     window: i64,
@@ -162,7 +162,7 @@ impl Http2 {
 
     fn end(&mut self, id: u32, outcome: Outcome, ended: &mut Vec<Ended>) {
         let Some(stream) = self.slot(id).and_then(Option::take) else { return };
-        ended.push(Ended { planned: stream.planned, outcome });
+        ended.push(Ended { planned: stream.times.planned, outcome });
         self.open -= 1;
         while let Some(None) = self.streams.front() {
             self.streams.pop_front();
@@ -299,7 +299,7 @@ impl Protocol for Http2 {
         self.unlimited == Some(true)
     }
 
-    fn send(&mut self, request: &[u8], planned: Instant, out: &mut Vec<u8>) {
+    fn send(&mut self, request: &[u8], times: Times, out: &mut Vec<u8>) {
         let (id, start) = (self.next_id(), out.len());
         frame(out, HEADERS, END_HEADERS, id, &[]);
         self.encoder.encode(out);
@@ -310,7 +310,7 @@ impl Protocol for Http2 {
         let rest = &request[send_data(out, id, request, [&mut self.window, &mut window])..];
         let unsent = (!rest.is_empty()).then(|| Box::new(Bytes::copy_from_slice(rest)));
         self.blocked.extend(unsent.is_some().then_some(id));
-        self.streams.push_back(Some(Stream { planned, unsent, window, partial: Vec::new(), answer: None }));
+        self.streams.push_back(Some(Stream { times, unsent, window, partial: Vec::new(), answer: None }));
         self.open += 1;
         self.closing |= id == LAST_STREAM;
     }
@@ -333,8 +333,8 @@ impl Protocol for Http2 {
         Some(input.len() - rest.len())
     }
 
-    fn give_up(&mut self, planned_by: Instant, failure: Failure, out: &mut Vec<u8>, ended: &mut Vec<Ended>) {
-        while matches!(self.streams.front(), Some(Some(oldest)) if oldest.planned <= planned_by) {
+    fn give_up(&mut self, sent_by: Instant, failure: Failure, out: &mut Vec<u8>, ended: &mut Vec<Ended>) {
+        while matches!(self.streams.front(), Some(Some(oldest)) if oldest.times.sent <= sent_by) {
             frame(out, RST_STREAM, 0, self.first_id, &CANCEL.to_be_bytes());
             self.end(self.first_id, Outcome::Failed(failure), ended);
         }

@@ -17,7 +17,8 @@ pub use driver::run;
 pub use report::{Failure, Report, Summary};
 pub use traffic::{Api, DescriptorPattern, Distribution, Traffic};
 
-/// How long past its timeout a call is still waited for, so that a late answer shows its true latency.
+/// How long past its timeout a call is still waited for, so that a late answer shows its true latency. One that
+/// finds no room for as long is never sent.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// One run.

@@ -17,8 +17,9 @@ use crate::rig::{self, REDIS_DECISIONS, STORE_FAILURES, Service};
 use crate::{Bench, rules};
 
 pub const ENVOY_TIMEOUT: Duration = Duration::from_millis(20);
-/// A service has recovered once the policy has answered nothing for this long.
-const QUIET: Duration = Duration::from_millis(1500);
+/// A service has recovered once the policy has answered nothing for this long. Any longer, and a stall of the machine
+/// would more often be taken for the end of the outage.
+const QUIET: Duration = Duration::from_millis(250);
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(20);
 const RECOVERY_POLL: Duration = Duration::from_millis(50);
 
@@ -86,15 +87,16 @@ fn totals(services: &[Service]) -> [f64; 2] {
 
 /// How long after `since` the policy gave its last answer, to within a poll.
 pub fn await_recovery(services: &[Service], since: Instant) -> anyhow::Result<Duration> {
-    let (mut at_last_failure, mut last_failure) = (totals(services), since);
+    let (mut before, mut last_failure) = (totals(services), since);
     loop {
         thread::sleep(RECOVERY_POLL);
         let [failures, decisions] = totals(services);
-        if failures > at_last_failure[0] {
-            (at_last_failure, last_failure) = ([failures, decisions], Instant::now());
-        } else if last_failure.elapsed() > QUIET && decisions > at_last_failure[1] {
+        if failures > before[0] {
+            last_failure = Instant::now();
+        } else if last_failure.elapsed() > QUIET && decisions > before[1] {
             return Ok(last_failure - since);
         }
+        before = [failures, decisions];
         ensure!(
             since.elapsed() < RECOVERY_PATIENCE,
             "the policy still answers {RECOVERY_PATIENCE:?} after Redis is back"
@@ -137,7 +139,9 @@ fn perform(bench: &Bench, drill: &Drill, previous: Option<Figures>) -> anyhow::R
         let broken = Instant::now();
         (stage.fault)(&|| thread::sleep(phase));
         let down = broken.elapsed();
-        await_recovery(&services, Instant::now()).map(|recovery| Some((down + recovery, recovery)))
+        let recovery = await_recovery(&services, Instant::now())?;
+        thread::sleep(phase / 2);
+        anyhow::Ok(Some((down + recovery, recovery)))
     })?;
     let (time, outage, after) = (start.elapsed().as_secs_f64(), outage?, totals(&services));
     let [by_policy, in_redis] = [after[0] - before[0], after[1] - before[1]];
@@ -158,7 +162,9 @@ fn perform(bench: &Bench, drill: &Drill, previous: Option<Figures>) -> anyhow::R
 
     let p99_millis = reports.iter().map(|report| millis(report.latency(99.0))).fold(0.0, f64::max);
     let figures = Figures { p99_millis, redis_decisions_a_call: in_redis / calls };
-    let (mut p99, mut decisions) = (format!("{p99_millis:.2}"), whole(in_redis));
+    let mut p99 = format!("{p99_millis:.2}");
+    // A node that fails over takes its count with it.
+    let mut decisions = if outage.is_none() { whole(in_redis) } else { String::new() };
     match drill.comparison.zip(previous) {
         Some((Comparison::P99WithinAMillisecond, other)) => {
             p99 = judged(p99, "within 1 of the row above", p99_millis <= other.p99_millis + 1.0);

@@ -6,10 +6,14 @@ const ALLOWED: &[u8] = &[0, 0, 0, 0, 2, 0x08, 1];
 /// `grpc-status: 0` as a literal that enters the table.
 const STATUS_OK: &[u8] = b"\x40\x0bgrpc-status\x010";
 
+fn now() -> Times {
+    Times { planned: Instant::now(), sent: Instant::now() }
+}
+
 /// Opens `calls` streams, and feeds the frames in byte by byte. Gives the outcomes and what was sent back.
 fn exchange(calls: usize, frames: &[(u8, u8, u32, &[u8])]) -> (Vec<Outcome>, Vec<u8>) {
     let mut http = Http2::new("test", Duration::from_secs(1), &mut Vec::new());
-    (0..calls).for_each(|_| http.send(b"request", Instant::now(), &mut Vec::new()));
+    (0..calls).for_each(|_| http.send(b"request", now(), &mut Vec::new()));
     let (mut wire, mut input, mut out, mut ended) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     frames.iter().for_each(|&(kind, flags, id, payload)| frame(&mut wire, kind, flags, id, payload));
     for byte in wire {
@@ -91,7 +95,7 @@ fn a_larger_initial_window_releases_what_was_held_back() {
     };
     allow(&mut http, 3);
     let mut sent = Vec::new();
-    http.send(b"request", Instant::now(), &mut sent);
+    http.send(b"request", now(), &mut sent);
     assert!(sent.ends_with(&[&[0, 0, 3, DATA, 0, 0, 0, 0, 1][..], b"req"].concat()));
     assert!(allow(&mut http, 2).is_empty());
     assert_eq!(allow(&mut http, 7), [&[0, 0, 4, DATA, END_STREAM, 0, 0, 0, 1][..], b"uest"].concat());

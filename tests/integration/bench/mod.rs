@@ -93,6 +93,18 @@ fn an_open_loop_counts_latency_from_the_planned_time() {
 }
 
 #[test]
+fn an_open_loop_past_capacity_still_waits_for_the_calls_that_it_sent() {
+    // One at a time: the eighth call goes 3.5 s behind its plan, too late to be sent if patience is 3 s.
+    let server = OtherServer::start(Server::builder(), |_| Reply::AllowAfter(Duration::from_millis(500)));
+    let args = format!("bench {} --rate 1000 --calls 20 --in-flight 1 --timeout 1s --json", server.address);
+    let result = cli(&Vec::from_iter(args.split(' '))).json();
+    let sent = server.requests().len();
+    assert!((1..8).contains(&sent), "{result}");
+    assert_eq!(result["errors_by_cause"]["no room to send"], 20 - sent, "{result}");
+    assert_eq!((&result["calls"], &result["errors_by_cause"]["no answer"]), (&json!(20), &Value::Null));
+}
+
+#[test]
 fn an_open_loop_sends_no_call_early() {
     let server = OtherServer::start(Server::builder(), |_| Reply::Allow);
     let result = result(server.address, "--rate 100 --calls 51");
