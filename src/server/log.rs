@@ -56,6 +56,8 @@ pub fn start(settings: &LogSettings) {
     // Istio's sample sets debug, at which the libraries would log every frame.
     let filter = Targets::new()
         .with_default(level.min(LevelFilter::WARN))
+        // The store logs each lost connection itself, once.
+        .with_target("fred", LevelFilter::OFF)
         .with_target("tidegate", level)
         .with_target(ALWAYS, LevelFilter::INFO);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 
 use clap::error::{ContextKind, ContextValue};
 
-/// envoyproxy/ratelimit reads an empty one of these as every interface.
-const MEANINGFUL_WHEN_EMPTY: [&str; 2] = ["HOST", "GRPC_HOST"];
+/// envoyproxy/ratelimit gives these a meaning when they are empty: every interface, and no folder.
+const MEANINGFUL_WHEN_EMPTY: [&str; 3] = ["HOST", "GRPC_HOST", "RUNTIME_APPDIRECTORY"];
 
 /// Templates leave variables empty, and Kubernetes sets `NAME_PORT=tcp://…` for every Service in the namespace.
 fn is_unset(name: &OsStr, value: &OsStr) -> bool {

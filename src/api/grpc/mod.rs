@@ -18,7 +18,7 @@ use tonic::body::Body;
 pub use standard::{Health, StandardServices};
 
 use super::http::{Carrier, Intake, IntakeError};
-use super::wire::{self, ResponseSettings};
+use super::wire::{self, DecodeError, ResponseSettings};
 use crate::limiter::{Limiter, Verdict};
 
 const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -54,7 +54,7 @@ impl GrpcApi {
         let headers = metadata.into_headers();
         async move {
             let carrier = Carrier(&headers);
-            let mut request = wire::decode(&message).map_err(invalid)?;
+            let mut request = wire::decode(&message).map_err(|error| self.undecodable(error))?;
             request.timeout = timeout(&headers);
             request.carrier = Some(&carrier);
             let rules = self.limiter.rules();
@@ -64,6 +64,13 @@ impl GrpcApi {
                 _ => Ok(tonic::Response::new(wire::encode(&request, &answer, &self.response))),
             }
         }
+    }
+
+    fn undecodable(&self, error: DecodeError) -> Status {
+        if let DecodeError::Invalid(cause) = error {
+            self.limiter.reject(cause);
+        }
+        invalid(error)
     }
 }
 

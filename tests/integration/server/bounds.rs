@@ -75,6 +75,7 @@ fn a_request_may_have_1024_descriptors_of_64_entries() {
             (outcome, _) => panic!("{descriptors} descriptors of {entries}: {outcome:?}"),
         }
     }
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[]), Some(4.0));
 }
 
 #[test]

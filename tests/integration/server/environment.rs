@@ -36,6 +36,16 @@ fn istios_sample_environment_serves_on_both_families_and_logs_no_call() {
 }
 
 #[test]
+fn an_empty_app_directory_means_the_folder_above_it() {
+    let root = tempfile::tempdir().unwrap();
+    std::fs::create_dir(root.path().join("limits")).unwrap();
+    std::fs::write(root.path().join("limits/api.yaml"), RULES).unwrap();
+    let builder = with(Tidegate::builder(), "RUNTIME_SUBDIRECTORY=limits RUNTIME_APPDIRECTORY=");
+    let server = builder.env("RUNTIME_ROOT", root.path()).start();
+    assert_eq!(server.grpc().check("api", "tenant=a").remaining(), 2);
+}
+
+#[test]
 fn empty_variables_and_kubernetes_service_links_count_as_unset() {
     let noise = "REDIS_URL= REDIS_AUTH= REDIS_POOL_SIZE= BACKEND_TYPE= SHADOW_MODE= THREADS= GRPC_UDS= LOG_LEVEL=
         GRPC_MAX_CONNECTION_AGE= STATSD_HOST= ADMIN_TOKEN= REDIS_PORT=tcp://127.0.0.1:1 REDIS_SERVICE_HOST=127.0.0.1

@@ -20,7 +20,8 @@ pub(super) async fn answer(
     carrier: &Carrier<'_>,
 ) -> Result<Response, Failure> {
     let parsed: request::JsonRequest = parse(body, EXAMPLE)?;
-    let request = Request { carrier: Some(carrier), ..parsed.to_request()? };
+    let request = parsed.to_request().inspect_err(|&error| limiter.reject(error))?;
+    let request = Request { carrier: Some(carrier), ..request };
     let rules = limiter.rules();
     let answer = limiter.decide(&rules, &request).await?;
     let status = status_of(&answer)?;
