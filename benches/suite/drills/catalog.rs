@@ -27,7 +27,8 @@ pub enum Fault {
     Outage,
 }
 
-/// With a burst B and a rate r, over a time T that holds an outage of t, on n replicas.
+/// With a burst B and a rate r, over a time T that holds an outage of t, on n replicas. In its last s, the
+/// recovery, Redis and the policy both admit.
 #[derive(Clone, Copy)]
 pub enum Bound {
     Exact,
@@ -49,12 +50,14 @@ pub enum Comparison {
 
 impl Bound {
     /// The formula, and its value in seconds' worth of the rate. The burst is one second's worth.
-    pub fn of(self, time: f64, outage: f64, replicas: f64) -> (&'static str, f64) {
+    pub fn of(self, time: f64, outage: f64, recovery: f64, replicas: f64) -> (&'static str, f64) {
         match self {
             Bound::Exact => ("B + rT", 1.0 + time),
             Bound::EachRegion => ("n(B + rT)", replicas * (1.0 + time)),
-            Bound::Local => ("B + rT + (n + 1)B + (n − 1)rt", 2.0 + time + replicas + (replicas - 1.0) * outage),
-            Bound::Share => ("B + rT + 2B", 3.0 + time),
+            Bound::Local => {
+                ("B + rT + (n + 1)B + (n − 1)rt + rs", 2.0 + time + replicas + (replicas - 1.0) * outage + recovery)
+            }
+            Bound::Share => ("B + rT + 2B + rs", 3.0 + time + recovery),
             Bound::Failover => ("B + rT + B", 2.0 + time),
         }
     }

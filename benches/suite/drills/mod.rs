@@ -156,8 +156,8 @@ fn perform(bench: &Bench, drill: &Drill, previous: Option<Figures>) -> anyhow::R
     let admitted = sum(&warm_up, |report| report.allowed) + sum(&reports, |report| report.allowed);
     let tokens_a_second = (limit * drill.tenants) as f64;
     let exact = (tokens_a_second * (1.0 + time)).min(calls + sum(&warm_up, Report::calls));
-    let down = outage.map_or(0.0, |(down, _)| down.as_secs_f64());
-    let (formula, bound) = drill.bound.of(time, down, services.len() as f64);
+    let (down, recovery) = outage.unwrap_or_default();
+    let (formula, bound) = drill.bound.of(time, down.as_secs_f64(), recovery.as_secs_f64(), services.len() as f64);
     let bound = bound * tokens_a_second;
 
     let p99_millis = reports.iter().map(|report| millis(report.latency(99.0))).fold(0.0, f64::max);
