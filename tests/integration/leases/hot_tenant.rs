@@ -1,7 +1,7 @@
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{tokens, wait_until_counted};
-use crate::support::{Call, RedisServer, Signal, Tidegate, eventually};
+use crate::support::{Call, RedisServer, Signal, Tidegate, cli, eventually};
 
 fn start(redis: &RedisServer, replicas: usize, limit: &str) -> Vec<Tidegate> {
     let rules = format!(
@@ -27,9 +27,15 @@ fn hot() -> Call {
 
 /// Sends `calls` to each replica at once, and counts those admitted.
 fn hammer(replicas: &[Tidegate], calls: usize) -> usize {
+    let send = |replica: &Tidegate| {
+        let (address, calls) = (replica.address("grpc").to_string(), calls.to_string());
+        let load = ["--descriptor", "tenant=hot", "--in-flight", "8", "--timeout", "60s", "--json"];
+        let summary = cli(&[&["bench", &address, "--calls", &calls], &load[..]].concat()).json();
+        assert_eq!(summary["errors"], 0);
+        summary["allowed"].as_u64().unwrap() as usize
+    };
     std::thread::scope(|scope| {
-        let senders: Vec<_> =
-            replicas.iter().map(|replica| scope.spawn(move || replica.grpc().admitted(&hot(), calls))).collect();
+        let senders: Vec<_> = replicas.iter().map(|replica| scope.spawn(|| send(replica))).collect();
         senders.into_iter().map(|sender| sender.join().unwrap()).sum()
     })
 }
@@ -61,13 +67,20 @@ fn over_its_limit_too_and_the_bound_holds() {
 fn a_replica_with_a_hundredth_of_the_traffic_is_not_starved() {
     let redis = RedisServer::start();
     let replicas = start(&redis, 4, "rate: 100/s");
-    let clients: Vec<_> = replicas.iter().map(Tidegate::grpc).collect();
-    let (mut busy, mut quiet) = (0, 0);
-    for _ in 0..150 {
-        busy += clients[1..].iter().map(|client| client.admitted(&hot(), 33)).sum::<usize>();
-        quiet += clients[0].admitted(&hot(), 1);
-    }
-    assert!(quiet * 99 >= busy / 2, "{quiet} of 150 against {busy} of 14,850");
+    let (client, mut sent, mut admitted) = (replicas[0].grpc(), 0.0, 0.0);
+    let answered = |replica: &Tidegate| replica.metric("tidegate_requests_total", &[]).unwrap_or(0.0);
+    let busy = std::thread::scope(|scope| {
+        let busy = scope.spawn(|| hammer(&replicas[1..], 10_000));
+        while !busy.is_finished() {
+            while sent < replicas[1..].iter().map(answered).sum::<f64>() / 100.0 && !busy.is_finished() {
+                sent += 1.0;
+                admitted += f64::from(client.send(&hot()).allowed());
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        busy.join().unwrap() as f64
+    });
+    assert!(admitted / sent >= busy / 30_000.0 / 2.0, "{admitted} of {sent} against {busy} of 30,000");
 }
 
 #[test]
