@@ -34,13 +34,15 @@ impl Limiter {
         }
 
         let undecided = failed.iter().zip(&standings).filter(|(_, standing)| standing.is_none());
+        let quota_undecided = undecided.clone().any(|(&(at, ..), _)| decision.charges[at].role == Role::Quota);
+        let refused = admission.vetoed() || !(admission.admitted() || quota_undecided);
         let charges = undecided.map(|(&(at, route, _), _)| {
             let mut charge = decision.charges[at].clone();
             if route.policy == Policy::Share {
                 let regions = if route.global { self.engine.controls.regions(domain) } else { 1 };
                 charge.limit = charge.limit.share(self.engine.controls.replicas(domain) * regions, charge.need);
             }
-            if admission.stops(charge.role) && charge.taking != Taking::Always {
+            if (refused || admission.stops(charge.role)) && charge.taking != Taking::Always {
                 charge.take = 0;
             }
             if charge.role == Role::Quota && admission.has_quota_left() {
@@ -48,7 +50,7 @@ impl Limiter {
             }
             charge
         });
-        let record = decision.record.clone().filter(|_| !admission.vetoed());
+        let record = decision.record.clone().filter(|_| !refused);
         let local = Decision { charges: charges.collect(), record };
         let mut from_memory =
             Standing::all(&local.charges, &self.engine.memory.decide(&local, system_clock)).into_iter();

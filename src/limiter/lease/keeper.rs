@@ -50,10 +50,11 @@ impl Keeper {
                         self.limiter.observers.iter().for_each(|it| it.lease_renewed(self.tier, started.elapsed()));
                     }
                 }
+                Step::Return(excess) => self.give_back(excess, 0).await,
                 Step::Close { unspent, owed } => {
                     leases.remove(&self.holding);
                     self.holding.renewed.notify_waiters();
-                    return self.close(unspent, owed).await;
+                    return self.give_back(unspent, owed).await;
                 }
             }
         }
@@ -79,7 +80,7 @@ impl Keeper {
         Some(answer)
     }
 
-    async fn close(&self, mut unspent: i64, owed: i64) {
+    async fn give_back(&self, mut unspent: i64, owed: i64) {
         if self.tier == LeaseTier::Region && unspent > 0 {
             let withdrawal = Charge { need: 1, taking: Taking::UpTo, ..self.holding.pool_charge(unspent) };
             let Some(withdrawn) = self.send(self.limiter.redis.as_ref(), vec![withdrawal]).await else {

@@ -65,6 +65,8 @@ pub enum Step {
         tokens: i64,
         owed: i64,
     },
+    /// Give this many back, and go on.
+    Return(i64),
     SleepUntil(i64),
     /// Give `unspent` back and charge `owed`. The ledger is closed.
     Close {
@@ -80,6 +82,8 @@ pub struct Ledger {
     balance: i64,
     /// Tokens that a policy admitted while a renewal was on its way.
     owed: i64,
+    /// Tokens that came back from a refused request, and so are counted as spent already.
+    counted: i64,
     /// Renewal starts when the balance falls below this.
     low_water: i64,
     /// The size of the latest charge.
@@ -92,6 +96,8 @@ pub struct Ledger {
     due: i64,
     /// The bucket as the last renewal left it, and when.
     source: Option<(Level, i64)>,
+    /// Whether a distant bucket was then too low to go on filling every holder's lease.
+    scarce: bool,
     round_trip: i64,
     renewing_since: Option<i64>,
     failed: bool,
@@ -109,6 +115,7 @@ impl Ledger {
             holders,
             balance: 0,
             owed: 0,
+            counted: 0,
             low_water: 1,
             need: 1,
             demand: Meter { rate, tokens: 0, since: now },
@@ -117,6 +124,7 @@ impl Ledger {
             ask_after: now,
             due: now,
             source: None,
+            scarce: false,
             round_trip: 0,
             renewing_since: None,
             failed: false,
@@ -136,7 +144,7 @@ impl Ledger {
 
     /// Spends `take` tokens if `need` are in hand.
     pub fn spend(&mut self, need: i64, take: i64, now: i64) -> Result<(), Shortage> {
-        if self.balance < need || self.closed || now >= self.expires {
+        if self.balance < need || self.has_ended(now) {
             return Err(self.shortage(need, now));
         }
         self.spent(take, self.balance - take);
@@ -146,12 +154,15 @@ impl Ledger {
     /// Books tokens spent from a store that now holds `in_store`. Other holders may have spent some of ours there.
     pub fn spent(&mut self, taken: i64, in_store: i64) {
         self.balance = (self.balance - taken).min(in_store).max(0);
-        self.stats.spent += taken as u64;
+        let counted = taken.min(self.counted);
+        self.counted -= counted;
+        self.stats.spent += (taken - counted) as u64;
     }
 
     /// Takes back tokens that were spent on a request which was then refused.
     pub fn unspend(&mut self, tokens: i64) {
         self.balance += tokens;
+        self.counted += tokens;
     }
 
     #[cfg(test)]
@@ -164,15 +175,13 @@ impl Ledger {
     }
 
     pub fn shortage(&self, need: i64, now: i64) -> Shortage {
-        // A distant bucket cannot be waited for, so while it is low, running dry means being over the limit.
-        let distant = self.tier == LeaseTier::Region;
-        let scarce = distant && self.source.is_some_and(|(level, _)| level.left < self.limit.capacity().div_ceil(2));
-        let delivery = if distant { 2 * self.round_trip } else { 0 };
-        if self.closed || now >= self.expires || !self.can_hold(need) {
+        let delivery = if self.tier == LeaseTier::Region { 2 * self.round_trip } else { 0 };
+        if self.has_ended(now) || !self.can_hold(need) {
             Shortage::NotLeased
         } else if self.failed {
             Shortage::Unreachable
-        } else if now < self.due || scarce {
+        } else if now < self.due || self.scarce {
+            // A distant bucket cannot be waited for, so while it is low, running dry means being over the limit.
             Shortage::Empty((self.due - now).max(0) + delivery)
         } else {
             Shortage::Renewing
@@ -199,6 +208,14 @@ impl Ledger {
             LeaseTier::Replica => rate >= COLD_CALLS * self.need as f64 && self.can_hold(self.need),
             LeaseTier::Region => now < self.last_claim + self.tier.lifetime(),
         };
+        let forecast = (rate * self.tier.horizon() as f64 / SECOND as f64) as i64;
+        let size = forecast.max(2 * self.need).min(self.tier.most(&self.limit, holders)).max(self.need);
+        if now >= self.expires && in_demand && self.tier == LeaseTier::Region {
+            // Closing would make the next call of a slow but steady tenant wait for the global Redis.
+            let excess = (self.balance - size).max(0);
+            (self.expires, self.balance) = (self.last_claim + self.tier.lifetime(), self.balance - excess);
+            return Step::Return(excess);
+        }
         let wanted = self.wants_renewal(now);
         if now >= self.expires || (wanted && !in_demand) {
             return self.close();
@@ -210,8 +227,6 @@ impl Ledger {
                 self.expires
             });
         }
-        let forecast = (rate * self.tier.horizon() as f64 / SECOND as f64) as i64;
-        let size = forecast.max(2 * self.need).min(self.tier.most(&self.limit, holders)).max(self.need);
         self.low_water = (size + 1) / 2;
         if self.balance >= self.low_water.max(self.need) {
             return Step::SleepUntil(self.expires);
@@ -233,6 +248,8 @@ impl Ledger {
             (self.owed, self.due, self.ask_after) = (0, now, now + RETRY_AFTER_FAILURE);
             return;
         };
+        let plenty = (2 * asked as u64 * u64::from(self.holders)).min(self.limit.capacity().div_ceil(2));
+        self.scarce = self.tier == LeaseTier::Region && answer.level.is_some_and(|level| level.left < plenty);
         self.balance += answer.taken;
         self.stats.leased += answer.taken as u64;
         (self.source, self.round_trip) = (answer.level.map(|level| (level, now)), now - started);
@@ -247,6 +264,11 @@ impl Ledger {
     pub fn close(&mut self) -> Step {
         self.closed = true;
         Step::Close { unspent: std::mem::take(&mut self.balance), owed: std::mem::take(&mut self.owed) }
+    }
+
+    /// A region's lease ends only when its keeper says so, since it may go on past its expiry.
+    fn has_ended(&self, now: i64) -> bool {
+        self.closed || (self.tier == LeaseTier::Replica && now >= self.expires)
     }
 
     /// A region has no other way to its budget, so it leases even what exceeds its share.

@@ -109,6 +109,7 @@ impl World {
                 replica.renewing = true;
                 self.send(now, index, Event::AtStore(Charge { need, taking: Taking::UpTo, ..charge(tokens) }));
             }
+            Step::Return(_) => unreachable!("only a region's lease shrinks"),
             Step::Close { unspent, .. } => {
                 replica.lease = None;
                 self.send(now, index, Event::AtStore(charge(0).refund(unspent)));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::keeper::Keeper;
 use super::ledger::{Ledger, Shortage};
 use super::{Holding, LeaseTier};
-use crate::bucket::{Charge, Decision, Record, Role};
+use crate::bucket::{Charge, Decision, Record};
 use crate::limiter::Limiter;
 use crate::limiter::dispatch::{BACKGROUND_PATIENCE, Route};
 use crate::limiter::fallback::by_policy_alone;
@@ -83,28 +83,29 @@ impl Limiter {
         }
         let leases = self.engine.leases(LeaseTier::Region);
         let (now, patience) = (|| leases.time(Instant::now()), most_of(deadline));
-        let Some(holding) = self.holding(LeaseTier::Region, &charge, true, domain, now()) else {
-            return match self.ask_one(self.global_redis.as_ref(), charge.clone(), record.clone(), patience).await {
-                Ok(standing) => Ok(Standing { source: Source::Nowhere, ..standing }),
-                Err(_) => self.without_global(charge, record, policy, None, domain, deadline).await,
-            };
-        };
-        holding.ledger.lock().note_demand(charge.need.max(charge.take), now());
-
-        let pool =
-            Charge { need: charge.need, taking: charge.taking, role: Role::Veto, ..holding.pool_charge(charge.take) };
+        let mut noted: Option<Arc<Holding>> = None;
         let debtor = loop {
+            let Some(holding) = self.holding(LeaseTier::Region, &charge, true, domain, now()) else {
+                match self.ask_one(self.global_redis.as_ref(), charge.clone(), record.clone(), patience).await {
+                    Ok(standing) => return Ok(Standing { source: Source::Nowhere, ..standing }),
+                    Err(_) => break None,
+                }
+            };
+            if noted.replace(holding.clone()).is_none_or(|earlier| !Arc::ptr_eq(&earlier, &holding)) {
+                holding.ledger.lock().note_demand(charge.need.max(charge.take), now());
+            }
             let renewed = holding.renewed.notified();
-            let drawn = self.draw_pool(&holding, &pool, record.clone(), deadline).await?;
+            let pool = Charge { need: charge.need, taking: charge.taking, ..holding.pool_charge(charge.take) };
+            let drawn = self.draw_pool(&holding, pool, record.clone(), deadline).await?;
             let shortage = holding.ledger.lock().shortage(charge.need, now());
             match shortage {
                 _ if drawn.had_room => return Ok(drawn),
                 Shortage::Empty(wait) => return Ok(refused(&charge, &holding.ledger.lock(), wait, now())),
-                Shortage::Unreachable | Shortage::NotLeased => break None,
-                Shortage::Renewing if Instant::now() < patience => {
-                    let _ = tokio::time::timeout_at(patience.into(), renewed).await;
-                }
-                Shortage::Renewing => break Some(holding.clone()),
+                Shortage::Unreachable => break None,
+                _ if Instant::now() >= patience => break Some(holding.clone()),
+                Shortage::Renewing => _ = tokio::time::timeout_at(patience.into(), renewed).await,
+                // It has just closed, and the next turn opens another.
+                Shortage::NotLeased => {}
             }
         };
         self.without_global(charge, record, policy, debtor, domain, deadline).await
@@ -113,12 +114,12 @@ impl Limiter {
     async fn draw_pool(
         &self,
         holding: &Arc<Holding>,
-        pool: &Charge,
+        pool: Charge,
         record: Option<Record>,
         deadline: Instant,
     ) -> Result<Standing, Fault> {
         let redis = self.redis.as_ref().ok_or(Fault::Unreachable)?;
-        let decision = Rc::new(Decision { charges: vec![pool.clone()], record });
+        let decision = Rc::new(Decision { charges: vec![pool], record });
         let outcome = redis.decide(decision, Deadline { wait_until: deadline, lapse: Lapse::WithWait }).await?;
         let (reading, now) = (outcome.readings[0], self.engine.leases(LeaseTier::Region).time(Instant::now()));
         let mut ledger = holding.ledger.lock();
