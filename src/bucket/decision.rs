@@ -53,8 +53,7 @@ impl Charge {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Taking {
     IfAdmitted,
-    /// Whatever the verdict: refunds, usage reports and `rate_limit` hits above one. Only a fixed window or a limit
-    /// with debt may be overdrawn this way.
+    /// Whatever the verdict: refunds, usage reports and `rate_limit` hits above one.
     Always,
     /// If admitted, as much of `take` as is left: a lease.
     UpTo,

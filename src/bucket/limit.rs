@@ -9,7 +9,7 @@ pub const MAX_TOKENS: i64 = 1_000_000_000_000_000;
 
 /// Products below this are exact in Lua, with room for one more addition.
 pub(super) const EXACT: i64 = 1 << 52;
-/// The first byte of every stored value.
+/// In the first byte of every stored value.
 const FORMAT_VERSION: u32 = 1;
 const DAY_MICROS: u64 = 86_400_000_000;
 
@@ -128,12 +128,12 @@ impl Limit {
             (Algorithm::Pool, _) => (Shape::Pool { micros }, 0),
         };
         let capacity = if count == 0 { 0 } else { capacity };
-        Limit { algorithm, count, period, capacity, allows_debt: false, shape, stamp: stamp(shape, capacity) }
+        Limit { algorithm, count, period, capacity, allows_debt: false, shape, stamp: stamp(shape, capacity, false) }
     }
 
     /// The same limit for `charge: after`, where usage may exceed the capacity and is then paid off.
     pub fn with_debt(self) -> Limit {
-        Limit { allows_debt: true, ..self }
+        Limit { allows_debt: true, stamp: stamp(self.shape, self.capacity, true), ..self }
     }
 
     /// One of `parts` equal shares, but with room for `need` if the whole has it.
@@ -177,22 +177,22 @@ impl Limit {
         self.shape
     }
 
-    /// Stored usage above this is read as this, so that a lowered limit leaves a bucket empty at worst.
+    /// Usage that another limit stored is read as this at most, so that a lowered limit leaves a bucket empty at worst.
     pub fn ceiling(&self) -> i64 {
         if self.allows_debt { MAX_TOKENS } else { self.capacity as i64 }
     }
 
-    /// The format version, the shape's number, and 16 bits that change when the limit is edited.
+    /// The format version, the shape's number, and 24 bits that change when the limit is edited.
     pub fn stamp(&self) -> u32 {
         self.stamp
     }
 }
 
-fn stamp(shape: Shape, capacity: u64) -> u32 {
+fn stamp(shape: Shape, capacity: u64, allows_debt: bool) -> u32 {
     let (kind, first, second) = shape.numbers();
     let mix = |hash: u64, word: u64| (hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let fingerprint = [first as u64, second as u64, capacity].into_iter().fold(0, mix) >> 48;
-    FORMAT_VERSION | u32::from(kind) << 8 | (fingerprint as u32) << 16
+    let fingerprint = [first as u64, second as u64, capacity, allows_debt.into()].into_iter().fold(0, mix) >> 40;
+    FORMAT_VERSION << 4 | u32::from(kind) | (fingerprint as u32) << 8
 }
 
 /// The rate as a fraction whose terms multiply exactly in Lua: the true rate if that fits, else just below it.

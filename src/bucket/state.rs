@@ -43,15 +43,17 @@ pub struct Bucket {
 impl Bucket {
     pub fn load(limit: &Limit, stored: Option<Stored>, mut log: Log, now: i64) -> Bucket {
         // An edited limit needs a new expiry, and a clock that stepped back a new starting point.
-        let mut changed = stored.is_some_and(|stored| stored.stamp != limit.stamp() || now < stored.written_at);
+        let edited = stored.is_some_and(|stored| stored.stamp != limit.stamp());
+        let mut changed = edited || stored.is_some_and(|stored| now < stored.written_at);
+        let ceiling = if edited { limit.ceiling() } else { MAX_TOKENS };
         let Stored { mut used, written_at, mut extra, .. } =
             stored.unwrap_or(Stored { written_at: now, ..Stored::default() });
         let elapsed = (now - written_at).max(0);
         let mut least = 0;
         match limit.shape() {
             Shape::Refill { tokens, micros } => {
-                if used > limit.ceiling() {
-                    (used, extra) = (limit.ceiling(), 0);
+                if used > ceiling {
+                    (used, extra) = (ceiling, 0);
                 }
                 let part = elapsed % micros * tokens + (extra / (EXACT / micros)).min(micros - 1);
                 used = used.saturating_sub((elapsed / micros).saturating_mul(tokens)).saturating_sub(part / micros);
@@ -69,7 +71,7 @@ impl Bucket {
                     1 => (0, used),
                     _ => (0, 0),
                 };
-                (used, extra) = (used.min(limit.ceiling()), extra.min(limit.ceiling()));
+                (used, extra) = (used.min(ceiling), extra.min(ceiling));
                 let steps = micros / tick;
                 let weight = ((micros - now % micros + tick - 1) / tick).min(steps);
                 least = extra / steps * weight + (extra % steps * weight + steps - 1) / steps;

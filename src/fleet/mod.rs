@@ -24,7 +24,7 @@ use self::activity::Recorder;
 use self::census::Census;
 use self::switch::SwitchCopy;
 use crate::limiter::{Engine, Observer};
-use crate::rules::{Domain, Mode};
+use crate::rules::Domain;
 
 /// The period of heartbeats.
 const PERIOD: Duration = Duration::from_secs(1);
@@ -134,10 +134,7 @@ impl Fleet {
             let (_, since) = state.rules.get_or_insert_with(|| (domain.digest.clone(), Instant::now()));
             (state.switch.position(), since.elapsed())
         });
-        let mode = match switch.mode().unwrap_or(domain.mode) {
-            Mode::Enforce if engine.settings.shadow => Mode::Shadow,
-            mode => mode,
-        };
+        let mode = engine.mode(domain, switch.mode());
         ReplicaReport {
             id: self.0.id.clone(),
             release: env!("CARGO_PKG_VERSION").into(),

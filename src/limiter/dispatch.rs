@@ -64,6 +64,7 @@ impl Limiter {
         let Some(redis) = &self.redis else {
             return Standing::all(charges, &self.engine.memory.decide(decision, system_clock));
         };
+        self.free_fallback_slots(charges);
         let (domain, deadline) = (&plan.domain.name, started + patience);
         let route = |note: &Note<'_>| Route { renewing: false, global: note.rule.global, policy: note.policy };
         let mut routes: SmallVec<[Route; 8]> = plan.notes.iter().map(route).collect();
@@ -198,37 +199,44 @@ impl Limiter {
     fn undo_refused(&self, charges: &[Charge], standings: &mut [Standing], records: &[Option<Key>]) {
         let admission = admission_of(charges.iter().zip(standings.iter()));
         for (at, (charge, standing)) in charges.iter().zip(standings).enumerate() {
-            if standing.taken <= 0 || standing.repeated || admission.takes(charge, standing.had_room) {
+            let record = records.get(at).cloned().flatten().filter(|_| !admission.admitted());
+            let kept = standing.taken <= 0 || admission.takes(charge, standing.had_room);
+            if standing.repeated || (kept && record.is_none()) {
                 continue;
             }
-            let tokens = std::mem::take(&mut standing.taken);
-            if let Some(level) = &mut standing.level {
+            let tokens = if kept { 0 } else { std::mem::take(&mut standing.taken) };
+            if let Some(level) = standing.level.as_mut().filter(|_| !kept) {
                 (level.used, level.left) = (level.used.saturating_sub(tokens as u64), level.left + tokens as u64);
+                standing.wait = Some(Duration::ZERO);
             }
-            standing.wait = Some(Duration::ZERO);
-            let record = records.get(at).cloned().flatten().filter(|_| !admission.admitted());
             self.give_back(charge.refund(tokens), &standing.source, record.map(Record::Forget));
         }
     }
 
     fn give_back(&self, refund: Charge, source: &Source, record: Option<Record>) {
         let tokens = -refund.take;
-        let (refund, lapse) = match source {
+        let (redis, refund, lapse) = match source {
             Source::Nowhere => return,
-            Source::Redis(lapse) => (refund, *lapse),
+            Source::Redis(lapse) => (&self.redis, refund, *lapse),
+            Source::GlobalRedis => (&self.global_redis, refund, Lapse::Never),
             Source::ReplicaLease(holding) => return holding.unspend(tokens),
             Source::RegionPool(holding) => {
                 holding.unspend(tokens);
-                (holding.pool_charge(0).refund(tokens), Lapse::Never)
+                (&self.redis, holding.pool_charge(0).refund(tokens), Lapse::Never)
             }
             Source::RegionFallback(charge, debtor) => {
                 debtor.iter().for_each(|holding| holding.owe(-tokens));
-                (charge.refund(tokens), Lapse::Never)
+                (&self.redis, charge.refund(tokens), Lapse::Never)
             }
         };
-        if let Some(redis) = &self.redis {
+        self.tell(redis.as_ref(), Decision { charges: vec![refund], record }, lapse);
+    }
+
+    /// Sends a decision whose outcome nobody waits for.
+    pub(super) fn tell(&self, redis: Option<&RedisStore>, decision: Decision, lapse: Lapse) {
+        if let Some(redis) = redis {
             let deadline = Deadline { wait_until: Instant::now() + BACKGROUND_PATIENCE, lapse };
-            self.in_background(redis.decide(Rc::new(Decision { charges: vec![refund], record }), deadline));
+            self.in_background(redis.decide(Rc::new(decision), deadline));
         }
     }
 }

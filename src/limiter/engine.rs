@@ -1,5 +1,6 @@
 //! What the cores of one replica share.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use anyhow::{Context, ensure};
 use super::empties::AllEmpties;
 use super::lease::{LeaseStats, LeaseTier, Leases};
 use super::{Controls, LimiterSettings};
-use crate::rules::{Capabilities, LiveRules, RuleSettings};
+use crate::rules::{Capabilities, Domain, LiveRules, Mode, RuleSettings};
 use crate::store::memory::{MemoryStore, system_clock};
 use crate::store::redis::Redis;
 
@@ -27,6 +28,7 @@ pub struct Engine {
     pub redis: Option<Redis>,
     pub global_redis: Option<Redis>,
     pub(super) empties: AllEmpties,
+    pub(super) fallback_took_slots: AtomicBool,
     replica_leases: Leases,
     region_leases: Leases,
 }
@@ -56,12 +58,21 @@ impl Engine {
             redis,
             global_redis,
             empties: AllEmpties::default(),
+            fallback_took_slots: AtomicBool::new(false),
             replica_leases: Leases::new(LeaseTier::Replica),
             region_leases: Leases::new(LeaseTier::Region),
         });
         let weak = Arc::downgrade(&engine);
         std::thread::Builder::new().name("sweeper".into()).spawn(move || sweep(&weak))?;
         Ok(engine)
+    }
+
+    /// A domain's mode, given its kill switch. The switch takes the file's place, and `--shadow` enforces nothing.
+    pub fn mode(&self, domain: &Domain, switch: Option<Mode>) -> Mode {
+        match switch.unwrap_or(domain.mode) {
+            Mode::Enforce if self.settings.shadow => Mode::Shadow,
+            mode => mode,
+        }
     }
 
     pub fn lease_stats(&self, tier: LeaseTier) -> LeaseStats {

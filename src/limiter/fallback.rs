@@ -1,5 +1,6 @@
 //! Answers by policy for the charges whose store failed.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Limiter;
@@ -14,6 +15,15 @@ use crate::store::memory::system_clock;
 const UNAVAILABLE_WAIT: Duration = Duration::from_secs(1);
 
 impl Limiter {
+    /// A slot taken in memory during an outage may be freed after it, and must not be held against the next one.
+    pub(super) fn free_fallback_slots(&self, charges: &[Charge]) {
+        if self.engine.fallback_took_slots.load(Relaxed) {
+            for free in charges.iter().filter(|charge| charge.slot != 0 && charge.take < 0) {
+                self.engine.memory.decide(&Decision { charges: vec![free.clone()], record: None }, system_clock);
+            }
+        }
+    }
+
     /// One standing for each of `failed`, the places of charges in `decision`. `admission` is what the others said.
     pub(super) fn fall_back(
         &self,
@@ -52,6 +62,9 @@ impl Limiter {
         });
         let record = decision.record.clone().filter(|_| !refused);
         let local = Decision { charges: charges.collect(), record };
+        if local.charges.iter().any(|charge| charge.slot != 0) {
+            self.engine.fallback_took_slots.store(true, Relaxed);
+        }
         let mut from_memory =
             Standing::all(&local.charges, &self.engine.memory.decide(&local, system_clock)).into_iter();
 

@@ -99,10 +99,8 @@ impl Limiter {
         request.validate().inspect_err(|&error| self.reject(error))?;
         let settings = &self.engine.settings;
         let domain = rules.domain(request.domain);
-        let mode = match domain.map(|domain| self.engine.controls.switch(&domain.name).unwrap_or(domain.mode)) {
-            Some(Mode::Enforce) if settings.shadow => Mode::Shadow,
-            mode => mode.unwrap_or_default(),
-        };
+        let mode =
+            domain.map_or(Mode::Enforce, |domain| self.engine.mode(domain, self.engine.controls.switch(&domain.name)));
         let answer = match domain {
             Some(domain) if mode != Mode::Off => {
                 let (plan, decision) = self.planner.borrow_mut().plan(rules, domain, request, settings);

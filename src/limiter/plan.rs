@@ -274,8 +274,8 @@ fn record_key(rules: &RuleSet, request: &Request<'_>, id: &[u8], neighbour: &Key
     add(request.domain);
     for descriptor in &request.descriptors {
         add(&descriptor.entries.len().to_le_bytes());
-        add(&descriptor.hits.unwrap_or(request.hits.max(1).into()).to_le_bytes());
-        add(&[descriptor.refund.into()]);
+        add(&descriptor.hits.unwrap_or(request.hits.into()).to_le_bytes());
+        add(&[descriptor.hits.is_some().into(), descriptor.refund.into()]);
         descriptor.entries.iter().flat_map(|entry| [entry.key, entry.value]).for_each(&mut add);
     }
     let digest = hash.finalize().first_chunk().map_or(0, |&bytes| u128::from_be_bytes(bytes));

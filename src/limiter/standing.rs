@@ -36,6 +36,7 @@ pub enum Source {
     Nowhere,
     /// A refund after the lapse would land in another window, and free tokens that it never took.
     Redis(Lapse),
+    GlobalRedis,
     ReplicaLease(Arc<Holding>),
     RegionPool(Arc<Holding>),
     /// The region's own bucket, which stands in while the global Redis cannot be reached.

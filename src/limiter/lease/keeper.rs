@@ -42,8 +42,13 @@ impl Keeper {
                         _ = closing.changed() => {}
                     }
                 }
-                Step::Renew { need, tokens, owed } => {
-                    let answer = self.renew(need, tokens, owed).await;
+                Step::Renew { mut tokens, owed } => {
+                    let answer = self.renew(tokens, owed).await;
+                    if let Some(answer) = answer.as_ref().filter(|answer| answer.had_room && self.draws_on_pool()) {
+                        // A short pool is about to be topped up. Only a refusal shows that the global bucket is empty.
+                        tokens = answer.taken;
+                    }
+
                     self.holding.ledger.lock().renewed(tokens, answer.as_ref(), leases.time(Instant::now()));
                     self.holding.renewed.notify_waiters();
                     if answer.is_some() {
@@ -60,9 +65,9 @@ impl Keeper {
         }
     }
 
-    async fn renew(&self, need: i64, tokens: i64, owed: i64) -> Option<Standing> {
-        let lease = Charge { need, taking: Taking::UpTo, ..self.charge(tokens) };
-        if self.tier == LeaseTier::Replica && self.global {
+    async fn renew(&self, tokens: i64, owed: i64) -> Option<Standing> {
+        let lease = Charge { need: 1, taking: Taking::UpTo, ..self.charge(tokens) };
+        if self.draws_on_pool() {
             // Under `deny` a draw takes from the region's pool or from nowhere.
             let drawn = self.limiter.draw_global(lease, None, Policy::Deny, &self.domain, deadline());
             return Box::pin(drawn).await.ok().filter(|standing| standing.failure.is_none());
@@ -95,10 +100,12 @@ impl Keeper {
         }
     }
 
-    /// A global bucket may go into debt, for what was admitted while its tokens were on their way.
     fn charge(&self, tokens: i64) -> Charge {
-        let limit = if self.tier == LeaseTier::Region { self.holding.limit.with_debt() } else { self.holding.limit };
-        Charge::new(self.holding.key.clone(), limit, tokens)
+        Charge::new(self.holding.key.clone(), self.holding.limit, tokens)
+    }
+
+    fn draws_on_pool(&self) -> bool {
+        self.tier == LeaseTier::Replica && self.global
     }
 
     fn source(&self) -> Option<&RedisStore> {

@@ -5,13 +5,11 @@
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use super::{LeaseStats, LeaseTier};
+use super::meter::Meter;
+use super::{LeaseStats, LeaseTier, SECOND};
 use crate::bucket::Limit;
 use crate::limiter::standing::{Level, Standing};
 
-const SECOND: i64 = 1_000_000;
-/// Demand is measured over windows of this length.
-const METER_WINDOW: i64 = SECOND / 4;
 /// An empty bucket is left to refill for up to this long, so that the next renewal is worth its trip.
 const REFILL_PAUSE: i64 = SECOND;
 /// However long its wait, an empty bucket is asked this often, so that a refund or a reset is noticed.
@@ -59,9 +57,8 @@ pub enum Shortage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Charge `owed` in any case, then take up to `tokens` if at least `need` are there.
+    /// Charge `owed` in any case, then take up to `tokens`.
     Renew {
-        need: i64,
         tokens: i64,
         owed: i64,
     },
@@ -88,12 +85,14 @@ pub struct Ledger {
     low_water: i64,
     /// The size of the latest charge.
     need: i64,
+    /// The largest charge that found too few tokens, and that no renewal has covered yet.
+    unmet: i64,
     demand: Meter,
     last_claim: i64,
     expires: i64,
     ask_after: i64,
-    /// When the bucket, found empty, has tokens for this holder again.
-    due: i64,
+    /// If the last renewal emptied the bucket: when it has its next token, and when this holder's pause is over.
+    drained: Option<(i64, i64)>,
     /// The bucket as the last renewal left it, and when.
     source: Option<(Level, i64)>,
     /// Whether a distant bucket was then too low to go on filling every holder's lease.
@@ -118,11 +117,12 @@ impl Ledger {
             counted: 0,
             low_water: 1,
             need: 1,
-            demand: Meter { rate, tokens: 0, since: now },
+            unmet: 0,
+            demand: Meter::new(rate, now),
             last_claim: now,
             expires: now + tier.lifetime(),
             ask_after: now,
-            due: now,
+            drained: None,
             source: None,
             scarce: false,
             round_trip: 0,
@@ -135,9 +135,9 @@ impl Ledger {
     }
 
     /// Counts a charge as demand, whether or not it will be met.
-    pub fn note_demand(&mut self, need: i64, now: i64) {
+    pub fn note_demand(&mut self, need: i64, take: i64, now: i64) {
         if self.can_hold(need) {
-            self.demand.add(need, now);
+            self.demand.add(need.max(take), now);
             (self.need, self.last_claim) = (need.max(1), now);
         }
     }
@@ -159,6 +159,11 @@ impl Ledger {
         self.stats.spent += (taken - counted) as u64;
     }
 
+    /// Makes `tokens` that lie in the store beyond what all holders may keep ours, so that they are spent or returned.
+    pub fn adopt(&mut self, tokens: i64) {
+        self.balance = self.balance.max(tokens);
+    }
+
     /// Takes back tokens that were spent on a request which was then refused.
     pub fn unspend(&mut self, tokens: i64) {
         self.balance += tokens;
@@ -174,15 +179,18 @@ impl Ledger {
         self.owed = (self.owed + tokens).max(0);
     }
 
-    pub fn shortage(&self, need: i64, now: i64) -> Shortage {
-        let delivery = if self.tier == LeaseTier::Region { 2 * self.round_trip } else { 0 };
+    /// Notes that `need` tokens were not there, and says why.
+    pub fn shortage(&mut self, need: i64, now: i64) -> Shortage {
         if self.has_ended(now) || !self.can_hold(need) {
-            Shortage::NotLeased
-        } else if self.failed {
+            return Shortage::NotLeased;
+        }
+        self.unmet = self.unmet.max(need);
+        let wait = self.due(need).map_or(0, |due| (due - now).max(0));
+        if self.failed {
             Shortage::Unreachable
-        } else if now < self.due || self.scarce {
+        } else if wait > 0 || self.scarce {
             // A distant bucket cannot be waited for, so while it is low, running dry means being over the limit.
-            Shortage::Empty((self.due - now).max(0) + delivery)
+            Shortage::Empty(wait.saturating_add(if self.tier == LeaseTier::Region { 2 * self.round_trip } else { 0 }))
         } else {
             Shortage::Renewing
         }
@@ -190,7 +198,7 @@ impl Ledger {
 
     /// Whether [`Ledger::next_step`] would start a renewal.
     pub fn wants_renewal(&self, now: i64) -> bool {
-        self.renewing_since.is_none() && now >= self.ask_after && self.balance < self.low_water.max(self.need)
+        self.renewing_since.is_none() && now >= self.ask_after && self.is_low()
     }
 
     /// The bucket's level as clients should see it: what it had at the last renewal, and what is in hand.
@@ -209,12 +217,17 @@ impl Ledger {
             LeaseTier::Region => now < self.last_claim + self.tier.lifetime(),
         };
         let forecast = (rate * self.tier.horizon() as f64 / SECOND as f64) as i64;
-        let size = forecast.max(2 * self.need).min(self.tier.most(&self.limit, holders)).max(self.need);
+        let size = forecast.max(2 * self.need).min(self.tier.most(&self.limit, holders)).max(self.need).max(self.unmet);
         if now >= self.expires && in_demand && self.tier == LeaseTier::Region {
             // Closing would make the next call of a slow but steady tenant wait for the global Redis.
             let excess = (self.balance - size).max(0);
             (self.expires, self.balance) = (self.last_claim + self.tier.lifetime(), self.balance - excess);
             return Step::Return(excess);
+        }
+        let due = self.due(1).filter(|&due| now < due && self.tier == LeaseTier::Region);
+        if let Some(due) = due.filter(|_| !in_demand && self.balance == 0 && self.owed == 0) {
+            // Were it forgotten that the bucket is empty, each call of a slow tenant would be left to the policy.
+            return Step::SleepUntil(due);
         }
         let wanted = self.wants_renewal(now);
         if now >= self.expires || (wanted && !in_demand) {
@@ -228,12 +241,11 @@ impl Ledger {
             });
         }
         self.low_water = (size + 1) / 2;
-        if self.balance >= self.low_water.max(self.need) {
+        if !self.is_low() {
             return Step::SleepUntil(self.expires);
         }
         self.renewing_since = Some(now);
-        let need = (self.need - self.balance).max(1);
-        Step::Renew { need, tokens: size - self.balance, owed: std::mem::take(&mut self.owed) }
+        Step::Renew { tokens: size - self.balance, owed: std::mem::take(&mut self.owed) }
     }
 
     /// Books the answer to a [`Step::Renew`] of `asked` tokens; `None` if it failed.
@@ -245,7 +257,7 @@ impl Ledger {
         }
         let Some(answer) = answer else {
             // What a policy admits during an outage is not charged afterwards, or healing would bring refusals.
-            (self.owed, self.due, self.ask_after) = (0, now, now + RETRY_AFTER_FAILURE);
+            (self.owed, self.drained, self.ask_after) = (0, None, now + RETRY_AFTER_FAILURE);
             return;
         };
         let plenty = (2 * asked as u64 * u64::from(self.holders)).min(self.limit.capacity().div_ceil(2));
@@ -253,17 +265,31 @@ impl Ledger {
         self.balance += answer.taken;
         self.stats.leased += answer.taken as u64;
         (self.source, self.round_trip) = (answer.level.map(|level| (level, now)), now - started);
-        let wait = if answer.taken < asked {
-            self.pause().max(answer.wait.map_or(RECHECK, |it| it.as_micros() as i64))
-        } else {
-            0
-        };
-        (self.due, self.ask_after) = (now + wait, now + wait.min(RECHECK));
+        let next_token = now + answer.wait.map_or(RECHECK, |wait| wait.as_micros() as i64);
+        self.drained = (answer.taken < asked).then(|| (next_token, now + self.pause()));
+        self.ask_after = self.due(1).map_or(now, |due| due.min(now + RECHECK));
+        if self.balance >= self.unmet || self.drained.is_some() {
+            self.unmet = 0;
+        }
     }
 
     pub fn close(&mut self) -> Step {
         self.closed = true;
         Step::Close { unspent: std::mem::take(&mut self.balance), owed: std::mem::take(&mut self.owed) }
+    }
+
+    fn is_low(&self) -> bool {
+        self.balance < self.low_water.max(self.need).max(self.unmet)
+    }
+
+    /// When an emptied bucket can have made up `need` with what is in hand.
+    fn due(&self, need: i64) -> Option<i64> {
+        let (next_token, pause_over) = self.drained?;
+        Some(next_token.saturating_add(self.refill_time(need - self.balance - 1).ceil() as i64).max(pause_over))
+    }
+
+    fn refill_time(&self, tokens: i64) -> f64 {
+        tokens.max(0) as f64 * self.limit.period().micros() as f64 / self.limit.count().max(1) as f64
     }
 
     /// A region's lease ends only when its keeper says so, since it may go on past its expiry.
@@ -282,37 +308,7 @@ impl Ledger {
     /// Short enough that the bucket never overflows meanwhile, and random, so that no holder always comes just after
     /// another.
     fn pause(&mut self) -> i64 {
-        let refill =
-            self.limit.capacity() as f64 / self.limit.count().max(1) as f64 * self.limit.period().micros() as f64;
+        let refill = self.refill_time(self.limit.capacity() as i64);
         ((refill / 4.0).min(REFILL_PAUSE as f64) * self.random.random_range(0.5..1.0)) as i64
-    }
-}
-
-/// Tokens asked for a second. It follows a rise at once, and halves with each window after a fall.
-struct Meter {
-    rate: f64,
-    tokens: i64,
-    since: i64,
-}
-
-impl Meter {
-    fn add(&mut self, tokens: i64, now: i64) {
-        self.roll(now);
-        self.tokens = self.tokens.saturating_add(tokens);
-    }
-
-    fn rate(&mut self, now: i64) -> f64 {
-        self.roll(now);
-        let elapsed = (now - self.since).max(METER_WINDOW / 2);
-        self.rate.max(self.tokens as f64 * SECOND as f64 / elapsed as f64)
-    }
-
-    fn roll(&mut self, now: i64) {
-        let elapsed = now - self.since;
-        if elapsed >= METER_WINDOW {
-            let recent = self.tokens as f64 * SECOND as f64 / elapsed as f64;
-            let kept = 0.5f64.powf(elapsed as f64 / METER_WINDOW as f64);
-            *self = Meter { rate: recent.max(self.rate * kept + recent * (1.0 - kept)), tokens: 0, since: now };
-        }
     }
 }

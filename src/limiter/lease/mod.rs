@@ -5,13 +5,18 @@
 
 mod keeper;
 mod ledger;
+mod meter;
 #[cfg(test)]
 mod simulation;
 mod spend;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub(super) use spend::Attempt;
 pub(super) use table::{Holding, Leases};
+
+const SECOND: i64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LeaseTier {

@@ -6,14 +6,13 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rand_distr::{Distribution, Exp, Zipf};
 
-use super::LeaseTier;
 use super::ledger::{Ledger, Shortage, Step};
 use super::table::Heat;
+use super::{LeaseTier, SECOND};
 use crate::bucket::{Algorithm, Charge, Decision, Key, Limit, Period, Taking};
 use crate::limiter::standing::Standing;
 use crate::store::memory::MemoryStore;
 
-const SECOND: i64 = 1_000_000;
 const REPLICAS: usize = 100;
 const RATE: i64 = 5000;
 const BURST: i64 = 10_000;
@@ -77,7 +76,7 @@ impl World {
             let (tier, seed) = (LeaseTier::Replica, self.random.random());
             replica.lease = Some(Ledger::new(tier, charge(1).limit, REPLICAS as u32, rate, now, seed));
         }
-        replica.lease.iter_mut().for_each(|lease| lease.note_demand(1, now));
+        replica.lease.iter_mut().for_each(|lease| lease.note_demand(1, 1, now));
         self.spend(index, now, true);
         if self.replicas[index].lease.as_ref().is_some_and(|lease| lease.wants_renewal(now)) {
             self.keep(index, now);
@@ -105,9 +104,9 @@ impl World {
                 replica.wake_at = time;
                 self.at(time, index, Event::Wake);
             }
-            Step::Renew { need, tokens, .. } => {
+            Step::Renew { tokens, .. } => {
                 replica.renewing = true;
-                self.send(now, index, Event::AtStore(Charge { need, taking: Taking::UpTo, ..charge(tokens) }));
+                self.send(now, index, Event::AtStore(Charge { need: 1, taking: Taking::UpTo, ..charge(tokens) }));
             }
             Step::Return(_) => unreachable!("only a region's lease shrinks"),
             Step::Close { unspent, .. } => {

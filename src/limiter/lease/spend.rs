@@ -9,7 +9,7 @@ use super::ledger::{Ledger, Shortage};
 use super::{Holding, LeaseTier};
 use crate::bucket::{Charge, Decision, Record};
 use crate::limiter::Limiter;
-use crate::limiter::dispatch::{BACKGROUND_PATIENCE, Route};
+use crate::limiter::dispatch::Route;
 use crate::limiter::fallback::by_policy_alone;
 use crate::limiter::standing::{Source, Standing};
 use crate::rules::Policy;
@@ -32,7 +32,7 @@ impl Limiter {
             return Attempt::Exact;
         };
         let mut ledger = holding.ledger.lock();
-        ledger.note_demand(charge.need, now);
+        ledger.note_demand(charge.need, charge.take, now);
         spend_from(&holding, &mut ledger, charge, now)
     }
 
@@ -76,9 +76,8 @@ impl Limiter {
         if charge.most_used() < 0 {
             return Ok(Standing::empty(&charge, Duration::ZERO, Duration::ZERO));
         }
-        if let Some(global) = self.global_redis.as_ref().filter(|_| charge.is_report()) {
-            let deadline = Deadline { wait_until: Instant::now() + BACKGROUND_PATIENCE, lapse: Lapse::Never };
-            self.in_background(global.decide(Rc::new(Decision { charges: vec![charge], record }), deadline));
+        if charge.is_report() {
+            self.tell(self.global_redis.as_ref(), Decision { charges: vec![charge], record }, Lapse::Never);
             return Ok(Standing::passed());
         }
         let leases = self.engine.leases(LeaseTier::Region);
@@ -87,19 +86,22 @@ impl Limiter {
         let debtor = loop {
             let Some(holding) = self.holding(LeaseTier::Region, &charge, true, domain, now()) else {
                 match self.ask_one(self.global_redis.as_ref(), charge.clone(), record.clone(), patience).await {
-                    Ok(standing) => return Ok(Standing { source: Source::Nowhere, ..standing }),
+                    Ok(standing) => return Ok(Standing { source: Source::GlobalRedis, ..standing }),
                     Err(_) => break None,
                 }
             };
             if noted.replace(holding.clone()).is_none_or(|earlier| !Arc::ptr_eq(&earlier, &holding)) {
-                holding.ledger.lock().note_demand(charge.need.max(charge.take), now());
+                holding.ledger.lock().note_demand(charge.need, charge.take, now());
             }
             let renewed = holding.renewed.notified();
             let pool = Charge { need: charge.need, taking: charge.taking, ..holding.pool_charge(charge.take) };
-            let drawn = self.draw_pool(&holding, pool, record.clone(), deadline).await?;
-            let shortage = holding.ledger.lock().shortage(charge.need, now());
+            let drawn = self.draw_pool(&holding, pool, record.clone(), domain, deadline).await?;
+            let shortage = (!drawn.had_room).then(|| holding.ledger.lock().shortage(charge.need, now()));
+            if holding.ledger.lock().wants_renewal(now()) {
+                holding.needed.notify_one();
+            }
+            let Some(shortage) = shortage else { return Ok(drawn) };
             match shortage {
-                _ if drawn.had_room => return Ok(drawn),
                 Shortage::Empty(wait) => return Ok(refused(&charge, &holding.ledger.lock(), wait, now())),
                 Shortage::Unreachable => break None,
                 _ if Instant::now() >= patience => break Some(holding.clone()),
@@ -116,6 +118,7 @@ impl Limiter {
         holding: &Arc<Holding>,
         pool: Charge,
         record: Option<Record>,
+        domain: &str,
         deadline: Instant,
     ) -> Result<Standing, Fault> {
         let redis = self.redis.as_ref().ok_or(Fault::Unreachable)?;
@@ -125,9 +128,10 @@ impl Limiter {
         let mut ledger = holding.ledger.lock();
         if !outcome.repeated {
             ledger.spent(reading.taken, -reading.used);
-        }
-        if ledger.wants_renewal(now) {
-            holding.needed.notify_one();
+            // A replica that died has left its tokens here.
+            ledger.adopt(
+                -reading.used - (holding.limit.capacity() / u64::from(self.engine.controls.regions(domain))) as i64,
+            );
         }
         Ok(Standing {
             had_room: reading.had_room,

@@ -4,13 +4,14 @@ mod shard;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::{Mutex, MutexGuard};
 use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
-use self::shard::{Name, Shard};
+use self::shard::{AllShards, Name, Shard};
 use crate::bucket::{Bucket, Decision, Key, Outcome, Record, apply};
 
 /// Shards are small, so that growing or sweeping one is over in well under a millisecond.
@@ -38,8 +39,9 @@ pub fn system_clock() -> i64 {
 impl MemoryStore {
     pub fn new(max_buckets: usize) -> MemoryStore {
         let count = 1 << (max_buckets / BUCKETS_A_SHARD).max(1).ilog2();
+        let all = Arc::new(AllShards { count, attached: 0.into() });
         MemoryStore {
-            shards: (0..count).map(|_| Mutex::new(Shard::new(max_buckets / count))).collect(),
+            shards: (0..count).map(|_| Mutex::new(Shard::new(max_buckets / count, all.clone()))).collect(),
             hasher: SipHasher13::new_with_keys(rand::random(), rand::random()),
         }
     }

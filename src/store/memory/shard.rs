@@ -1,5 +1,9 @@
 //! One bounded table of buckets.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use hashbrown::{HashMap, HashTable};
 
 use super::MemoryStats;
@@ -89,16 +93,27 @@ impl Attachments {
     }
 }
 
+/// A few long logs in one shard are no reason to evict while the others have room.
+pub struct AllShards {
+    pub count: usize,
+    pub attached: AtomicUsize,
+}
+
 pub struct Shard {
     entries: HashTable<Entry>,
     attachments: Attachments,
     max_weight: usize,
+    all: Arc<AllShards>,
+    /// This shard's part of `all.attached`.
+    published: usize,
     evicted: u64,
 }
 
 impl Shard {
-    pub fn new(max_buckets: usize) -> Shard {
+    pub fn new(max_buckets: usize, all: Arc<AllShards>) -> Shard {
         Shard {
+            all,
+            published: 0,
             entries: HashTable::new(),
             attachments: Attachments::default(),
             max_weight: max_buckets.max(1),
@@ -127,6 +142,9 @@ impl Shard {
         }
         // Making room for another bucket of the same decision may have evicted this one.
         if !bucket.log.is_empty() && self.entries.find(name.hash, |entry| entry.is(name)).is_some() {
+            if bucket.log.len() < bucket.log.capacity() / 4 {
+                bucket.log.shrink_to_fit();
+            }
             self.attachments.put(name, Attachment::Log(std::mem::take(&mut bucket.log)));
         }
     }
@@ -159,6 +177,7 @@ impl Shard {
             self.rebuild();
             self.attachments.by_name.shrink_to_fit();
         }
+        self.publish();
         occupied
     }
 
@@ -187,8 +206,19 @@ impl Shard {
         self.entries.insert_unique(name.hash, entry, |entry| entry.hash);
     }
 
-    fn is_full(&self) -> bool {
-        self.entries.len() + self.attachments.weight >= self.max_weight
+    fn is_full(&mut self) -> bool {
+        self.publish();
+        let attached = self.attachments.weight.min(self.all.attached.load(Relaxed) / self.all.count);
+        self.entries.len() + attached >= self.max_weight
+    }
+
+    /// Only larger changes, so that the cores seldom write to one counter.
+    fn publish(&mut self) {
+        let weight = self.attachments.weight;
+        if weight.abs_diff(self.published) > self.max_weight / 64 {
+            self.all.attached.fetch_add(weight.wrapping_sub(self.published), Relaxed);
+            self.published = weight;
+        }
     }
 
     /// Drops a sixteenth of the buckets, those nearest to full, so that the scan is paid for once in many writes.

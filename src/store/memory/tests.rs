@@ -56,3 +56,13 @@ fn logs_count_towards_the_bound_by_their_length() {
     (0..500).for_each(|name| assert!(passes(&store, vec![charge(Algorithm::SlidingLog, name, 400)], NOW)));
     assert!(store.stats().buckets <= 21, "{:?}", store.stats());
 }
+
+#[test]
+fn long_logs_evict_nothing_while_the_store_has_room() {
+    let store = MemoryStore::new(1_000_000);
+    let limit = Limit::new(Algorithm::SlidingLog, 10_000, Period::Micros(SECOND as u64), None);
+    for name in 0..300 {
+        assert!(passes(&store, vec![Charge { limit, ..charge(Algorithm::SlidingLog, name, 10_000) }], NOW));
+    }
+    assert_eq!((store.stats().buckets, store.stats().evicted), (300, 0));
+}

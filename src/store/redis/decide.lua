@@ -44,9 +44,10 @@ for k = 1, count do
     if size == HEADER or (shape == LOG and size > HEADER and (size - HEADER) % ENTRY == 0) then
       was, used, written, extra = read('<I4ddd', value)
     end
-    if was % 65536 == stamp % 65536 and used <= MAX_TOKENS and used >= (shape == POOL and -MAX_TOKENS or 0)
+    if was % 256 == stamp % 256 and used <= MAX_TOKENS and used >= (shape == POOL and -MAX_TOKENS or 0)
       and written >= 0 and written <= EXACT and extra >= 0 and extra <= EXACT then
       changed = was ~= stamp or now < written
+      if was == stamp then ceiling = MAX_TOKENS end
     else
       value, used, written, extra, changed, damaged = false, 0, now, 0, true, damaged + 1
     end

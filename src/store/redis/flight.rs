@@ -147,12 +147,15 @@ impl Session {
         let scripts_worth = backlog.clamp(1, MAX_SCRIPTS_WORTH);
         // Under a backlog the oldest jobs are about to expire. Sending those would keep Redis busy for nobody.
         let [last, previous] = self.last_round_trips.get();
-        let reply_due = if backlog > 0 { now + last.min(previous) * 2 } else { now };
+        let backlog_reply_due = now + last.min(previous) * 2;
         let mut charges = 0;
         while jobs.len() < scripts_worth * DECISIONS_PER_SCRIPT
             && charges < scripts_worth * CHARGES_PER_SCRIPT
             && let Some(job) = queue.pop()
         {
+            // The newest always go, or one slow round trip would be the last that is ever measured.
+            let reply_due =
+                if queue.len() >= FLIGHTS_PER_NODE * DECISIONS_PER_SCRIPT { backlog_reply_due } else { now };
             if job.is_due_by(reply_due, &self.node.core.waiters) {
                 charges += job.weight();
                 jobs.push(job);

@@ -110,3 +110,10 @@ fn a_global_rule_needs_a_global_redis() {
     assert!(!replica.wait_for_exit().success());
     assert!(replica.logs().contains("GLOBAL_REDIS_URL"), "{}", replica.logs());
 }
+
+#[test]
+fn a_leased_global_limit_refuses_nothing_while_the_budget_lasts() {
+    let regions = Regions::start("rate: 1/day, burst: 1000000, lease: true");
+    assert_eq!(regions.admitted(0, "deny=a", 1500), 1500);
+    assert!(tokens(&regions.replicas, "replica", "spent") > 0.0);
+}

@@ -24,12 +24,11 @@ fn limit(random: &mut StdRng, algorithm: Algorithm, longest: i64) -> Limit {
 fn charge(random: &mut StdRng, key: &Key, limit: Limit) -> Charge {
     let most = if random.random_bool(0.02) { MAX_TOKENS } else { limit.capacity() as i64 + 1 };
     let tokens = magnitude(random, most);
-    let may_overdraw = limit.allows_debt() || !matches!(limit.algorithm(), TokenBucket | LeakyBucket | SlidingWindow);
     let (need, take, taking) = match random.random_range(0..10) {
         0 => (1, 0, Taking::IfAdmitted),
         1 | 2 => (0, -tokens, Taking::Always),
-        3 if may_overdraw => (0, tokens, Taking::Always),
-        4 if may_overdraw => (tokens, tokens, Taking::Always),
+        3 => (0, tokens, Taking::Always),
+        4 => (tokens, tokens, Taking::Always),
         5 => (1, tokens, Taking::UpTo),
         _ => (tokens, tokens, Taking::IfAdmitted),
     };

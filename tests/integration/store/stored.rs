@@ -30,11 +30,11 @@ fn format_1_is_written_and_read() {
         let charge = charge(algorithm, 1);
         twins.charge(&charge, START);
         twins.charge(&charge, then);
-        let [_, _, low, high] = charge.limit.stamp().to_le_bytes();
+        let [_, low, middle, high] = charge.limit.stamp().to_le_bytes();
         let written = twins.command(vec!["GET".into(), charge.key.0.clone()]);
-        assert_eq!(written, Value::Bytes(value([1, shape, low, high], &numbers)), "{algorithm:?}");
+        assert_eq!(written, Value::Bytes(value([0x10 + shape, low, middle, high], &numbers)), "{algorithm:?}");
 
-        twins.command(vec!["SET".into(), charge.key.0.clone(), value([1, shape, 0, 0], &numbers)]);
+        twins.command(vec!["SET".into(), charge.key.0.clone(), value([0x10 + shape, 0, 0, 0], &numbers)]);
         let reply = twins.in_redis(&[alone(&charge)], None, then);
         assert_eq!((reply.damaged, reply.outcomes[0].as_ref().unwrap().readings[0].used), (0, 3), "{algorithm:?}");
     }
@@ -44,13 +44,13 @@ fn format_1_is_written_and_read() {
 fn a_damaged_key_starts_afresh_and_spoils_no_other() {
     let twins = Twins::new(false);
     let (bad, good) = (charge(TokenBucket, 1), charge(FixedWindow, 1));
-    let not_a_number: Bytes = [1, 1, 0, 0].into_iter().chain([0xff; 24]).collect();
+    let not_a_number: Bytes = [0x11, 0, 0, 0].into_iter().chain([0xff; 24]).collect();
     let damages = [
         ("SET", "".into()),
         ("SET", "17".into()),
         ("SET", not_a_number),
-        ("SET", value([1, 1, 0, 0], &[-5, START, 0])),
-        ("SET", value([9, 1, 0, 0], &[5, START, 0])),
+        ("SET", value([0x11, 0, 0, 0], &[-5, START, 0])),
+        ("SET", value([0x91, 0, 0, 0], &[5, START, 0])),
         ("LPUSH", "of another type".into()),
     ];
     for ((command, content), round) in damages.into_iter().zip(1..) {
