@@ -23,7 +23,7 @@ pub struct Charge {
     pub take: i64,
     pub taking: Taking,
     pub role: Role,
-    /// Names the entries of a log, so that a refund frees just those. 0 names none.
+    /// Names the entries of a log, so that a refund frees just those. 0 names none. Redis keeps the low 48 bits.
     pub slot: u64,
 }
 
@@ -55,7 +55,7 @@ pub enum Taking {
     IfAdmitted,
     /// Whatever the verdict: refunds, usage reports and `rate_limit` hits above one.
     Always,
-    /// If admitted, as much of `take` as is left: a lease.
+    /// If admitted, as much of `take` as is left: a lease. Its `need` is 1.
     UpTo,
 }
 

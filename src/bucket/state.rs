@@ -91,8 +91,12 @@ impl Bucket {
 
     /// Applies a charge that is due, and returns the tokens really taken.
     pub(super) fn take(&mut self, charge: &Charge) -> i64 {
-        let (before, capacity) = (self.used, charge.limit.capacity() as i64);
-        let take = if charge.taking == Taking::UpTo { charge.take.min(capacity - before).max(0) } else { charge.take };
+        let before = self.used;
+        let take = if charge.taking == Taking::UpTo {
+            charge.take.min(charge.most_used() + 1 - before).max(0)
+        } else {
+            charge.take
+        };
         if !matches!(self.shape, Shape::Log { .. }) {
             self.used = (before + take).clamp(self.least, MAX_TOKENS);
             if self.used == 0 && matches!(self.shape, Shape::Refill { .. }) {

@@ -17,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::ServerSettings;
+use super::batched::Batched;
 use super::listener::Stream;
 use super::tls::Handshake;
 use crate::api::grpc::GrpcApi;
@@ -61,7 +62,8 @@ async fn serve_http2(
     let called = Cell::new(false);
     let service = service_fn(|request| {
         called.set(true);
-        api.clone().handle(request)
+        // Boxed, because hyper and tokio move the future several times, and it is large.
+        Box::pin(api.clone().handle(request))
     });
     let mut connection = pin!(
         http2::Builder::new(LocalExecutor)
@@ -70,7 +72,7 @@ async fn serve_http2(
             .max_pending_accept_reset_streams(MAX_RESET_STREAMS)
             .max_local_error_reset_streams(MAX_RESET_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
-            .serve_connection(TokioIo::new(stream), service)
+            .serve_connection(Batched(TokioIo::new(stream)), service)
     );
     let never_called = async {
         sleep(settings.idle_timeout).await;

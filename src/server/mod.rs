@@ -1,5 +1,6 @@
 //! The running service: its threads, listeners and connections, from start to shutdown.
 
+mod batched;
 mod connection;
 mod control;
 mod listener;

@@ -1,13 +1,13 @@
 -- Decides a batch of requests, in order, at one instant. bucket/state.rs and bucket/step.rs are its Rust twin.
 --
 -- KEYS     the distinct keys of the batch, all in one slot
--- ARGV[1]  packed little-endian by script.rs: a limit for each key, then the decisions
---            limit     stamp, shape, the shape's two numbers, ceiling
---            decision  deadline, number of charges, record key (0 none, negative to delete), checks, takes
---            check     key, role, highest usage that has room
---            take      key, mode, tokens (and for a log or a lease: capacity, highest usage, slot)
--- Reply    one string: the time and the number of damaged keys, then for each decision LATE, or REPEATED and the
---          record, or its readings (room, taken, used, two details) and DECIDED
+-- ARGV[1]  a MessagePack array of integers, written by script.rs
+--            the number of limits, then for each: stamp, the shape's two numbers, ceiling
+--            for each key: where its limit starts, or 0 for a record
+--            for each decision: deadline, number of charges, record key (0 none, negative to delete), and for each
+--            charge: key, role + taking + 16 * slot, highest usage that has room, tokens to take
+-- Reply    a MessagePack array: the time, the number of damaged keys, and for each decision LATE, or its record, or
+--          the number of charges and for each: 2 * taken + room, used, two details
 -- Value    stamp, used, time written, extra; then for a log, a time and a slot for each token in use
 --
 -- Times are microseconds. Every number is an integer below 2^53, and (a - a % b) / b is exact division.
@@ -15,17 +15,14 @@
 
 local call, pack, read = redis.call, struct.pack, struct.unpack
 local REFILL, WINDOW, SLIDING, LOG, POOL = 1, 2, 3, 4, 5
-local VETO, QUOTA, SHADOW = 0, 1, 2
-local ALWAYS, UP_TO = 4, 8 -- added to the role in a take's mode
-local DECIDED, REPEATED, LATE = '\2', '\3', '\4'
+local VETO, QUOTA, SHADOW, ALWAYS, UP_TO, LATE = 0, 1, 2, 4, 8, -1
 local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
-local HEADER, ENTRY, READING, MAX_ENTRIES = 28, 16, 33, 10000
-local RECORD_SECONDS = '60'
+local HEADER, ENTRY, MAX_ENTRIES = 28, 16, 10000
 
 local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
-local keys, args, at = KEYS, ARGV[1], 1
-local count, damaged = #keys, 0
+local keys, args = KEYS, cmsgpack.unpack(ARGV[1])
+local count, damaged, at = #keys, 0, 1 + 4 * args[1]
 
 -- Load: bring each bucket up to now. `unpack` takes fewer than 8,000 values.
 local buckets = count > 0 and call('MGET', unpack(keys, 1, count < 4000 and count or 4000))
@@ -36,9 +33,10 @@ for from = 4001, count, 4000 do
 end
 
 for k = 1, count do
-  local stamp, shape, a, b, ceiling
-  stamp, shape, a, b, ceiling, at = read('<I4Bddd', args, at)
-  local value, used, written, extra, least, changed, log = buckets[k], 0, now, 0, 0, false, false
+  local limit = args[at + k]
+  local stamp, a, b, ceiling = args[limit] or 0, args[limit + 1], args[limit + 2], args[limit + 3]
+  local shape, value = stamp % 16, buckets[k]
+  local used, written, extra, least, changed, log = 0, now, 0, 0, false, false
   if value and shape > 0 then
     local size, was = #value, -1
     if size == HEADER or (shape == LOG and size > HEADER and (size - HEADER) % ENTRY == 0) then
@@ -106,55 +104,55 @@ for k = 1, count do
   else -- a record
     log = value
   end
-  buckets[k] = { used, extra, least, changed, log, shape, a, b, stamp }
+  buckets[k] = { used, extra, least, changed, log, limit }
 end
 
 -- Decide: at one instant every algorithm is just a count of tokens in use.
-local reply, replies, rooms, size = { pack('<dI4', now, damaged), false, false, false }, 1, { false, false }, #args
-while at <= size do
-  local deadline, charges, record, skip
-  deadline, charges, record, skip, at = read('<dI4i4I4', args, at)
-  local kept = record > 0 and buckets[record][5]
-  if now > deadline then
-    replies, at = replies + 1, at + skip
-    reply[replies] = LATE
-  elseif kept and #kept == 9 + charges * READING and kept:byte() == 1 then
-    replies, at = replies + 1, at + skip
-    reply[replies] = REPEATED .. pack('<I4', charges) .. kept:sub(2)
+local reply, length = { now, damaged, nil, nil, nil, nil, nil, nil, nil, nil, nil }, 2 -- sized for a lone call
+at = at + count + 1
+while args[at] do
+  local charges, record, first_charge = args[at + 1], args[at + 2], at + 3
+  local kept, late = record > 0 and buckets[record][5], now > args[at]
+  at, length = first_charge + 4 * charges, length + 1
+  if late then
+    reply[length] = LATE
+  elseif kept and kept:sub(1, 5) == pack('<BI4', 1, charges) then
+    reply[length] = kept:sub(6)
   else
+    reply[length] = charges
     local admitted, shadow_passed, quota = true, true, nil
-    for i = 1, charges do
-      local k, role, most
-      k, role, most, at = read('<I4Bd', args, at)
-      local room = buckets[k][1] <= most
-      rooms[i] = room
+    for i = first_charge, at - 1, 4 do
+      local role, room = args[i + 1], buckets[args[i]][1] <= args[i + 2]
+      if role > 3 then role = role % 4 end
       if role == QUOTA then
         quota = quota or room
       elseif not room then
         if role == VETO then admitted = false elseif role == SHADOW then shadow_passed = false end
       end
+      if not room then args[i] = -args[i] end -- remembered in the key's sign
     end
     if quota == false then admitted = false end
 
-    for i = 1, charges do
-      local k, mode, take, capacity, most, slot
-      k, mode, take, at = read('<I4Bd', args, at)
-      local bucket, room = buckets[k], rooms[i]
+    for i = first_charge, at - 1, 4 do
+      local k, mode, take, room, slot = args[i], args[i + 1], args[i + 3], 1, 0
+      if k < 0 then k, room = -k, 0 end
+      local bucket = buckets[k]
       local before, first, second, log = bucket[1], bucket[2], bucket[3], bucket[5]
-      local used, role = before, mode % 4
-      if log or mode >= UP_TO then capacity, most, slot, at = read('<ddc8', args, at) end
-      if not (mode - role == ALWAYS or (room and admitted and (shadow_passed or role ~= SHADOW))) then
+      local used, role = before, mode
+      if mode > 3 then role, mode, slot = mode % 4, mode % 16, (mode - mode % 16) / 16 end
+      if not (mode - role == ALWAYS or (room == 1 and admitted and (shadow_passed or role ~= SHADOW))) then
         take = 0
       elseif mode >= UP_TO then
-        take = math.max(math.min(take, capacity - before), 0)
+        take = math.max(math.min(take, args[i + 2] + 1 - before), 0)
       end
 
       if log then
         if take > 0 then
-          log = log .. (pack('<d', first) .. slot):rep(take < MAX_ENTRIES and take or MAX_ENTRIES)
+          log = log .. pack('<dd', first, slot):rep(take < MAX_ENTRIES and take or MAX_ENTRIES)
           if #log > MAX_ENTRIES * ENTRY then log = log:sub(-MAX_ENTRIES * ENTRY) end
           bucket[4] = true
-        elseif take < 0 and slot ~= '\0\0\0\0\0\0\0\0' then
+        elseif take < 0 and slot > 0 then
+          slot = pack('<d', slot)
           local found = log:find(slot, 9, true)
           while found do
             if found % ENTRY == 9 then
@@ -169,44 +167,46 @@ while at <= size do
           log = log:sub(1, math.max(before + take, 0) * ENTRY)
         end
         bucket[5], used = log, #log / ENTRY
-        local nth, lasts = used - most, bucket[7] - first
+        local nth, lasts = used - args[i + 2], args[bucket[6] + 1] - first
+        second = take > 0 and first + lasts or used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
         first = nth >= 1 and nth <= used and read('<d', log, (nth - 1) * ENTRY + 1) + lasts or 0
-        second = used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
       elseif take ~= 0 then
         used = before + take
         if used > MAX_TOKENS then
           used = MAX_TOKENS
         elseif used <= second then
           used = second
-          if bucket[6] == REFILL then bucket[2], first = 0, 0 end
+          if args[bucket[6]] % 16 == REFILL then bucket[2], first = 0, 0 end
         end
       end
       if used ~= before then bucket[1], bucket[4] = used, true end
-      replies = replies + 1
-      reply[replies] = pack('<Bdddd', room and 1 or 0, used - before, used, first, second)
+      reply[length + 1], reply[length + 2] = 2 * (used - before) + room, used
+      reply[length + 3], reply[length + 4], length = first, second, length + 4
     end
 
     if record > 0 and admitted then
-      buckets[record][4] = true
-      buckets[record][5] = pack('<Bd', 1, now) .. table.concat(reply, '', replies - charges + 1, replies)
+      local readings = cmsgpack.pack({ now, unpack(reply, length - 4 * charges, length) })
+      buckets[record][4], buckets[record][5] = true, pack('<BI4', 1, charges) .. readings
     elseif record < 0 then
       buckets[-record][4], buckets[-record][5] = true, ''
     end
-    replies = replies + 1
-    reply[replies] = DECIDED
   end
 end
 
 -- Store: each write sets its expiry. All are growing writes, so at maxmemory the first one fails and none is made.
-local seconds, expiry
+local millis, expiry
 for k = 1, count do
   local bucket = buckets[k]
-  if bucket[4] then
-    local used, extra, log, shape, a = bucket[1], bucket[2], bucket[5], bucket[6], bucket[7]
-    local lifetime = a
+  if bucket[4] and bucket[6] == 0 then
+    call('PSETEX', keys[k], '60000', bucket[5])
+  elseif bucket[4] then
+    local used, extra, log, limit = bucket[1], bucket[2], bucket[5], bucket[6]
+    local stamp, a = args[limit], args[limit + 1]
+    local shape, lifetime = stamp % 16, a
     if shape == REFILL then
-      local b = bucket[8]
-      lifetime, extra = used * b / a, extra * ((EXACT - EXACT % b) / b)
+      local b = args[limit + 2]
+      lifetime = used * b / a
+      if extra > 0 then extra = extra * ((EXACT - EXACT % b) / b) end
     elseif shape == WINDOW or shape == SLIDING then
       lifetime, used = shape == WINDOW and extra - now or 2 * a - now % a, used - bucket[3]
       -- Windows end together, and Redis stalls when millions of keys expire in one second.
@@ -214,17 +214,13 @@ for k = 1, count do
     elseif shape == LOG then
       lifetime = used > 0 and read('<d', log, #log - ENTRY + 1) + a - extra or 0
     end
-
-    if shape == 0 then
-      call('SETEX', keys[k], RECORD_SECONDS, log)
-    else
-      lifetime = lifetime >= 0 and lifetime < LONGEST and lifetime or LONGEST
-      local whole = (lifetime - lifetime % 1e6) / 1e6 + 2
-      if whole ~= seconds then seconds, expiry = whole, string.format('%d', whole) end
-      local value = pack('<I4ddd', bucket[9], used, now, extra)
-      call('SETEX', keys[k], expiry, log and value .. log or value)
-    end
+    -- The margin is short, since keys that linger crowd Redis's caches, and coarse, since formatting is slow.
+    lifetime = lifetime >= 0 and lifetime < LONGEST and lifetime or LONGEST
+    local rounded = (lifetime - lifetime % 5e4) / 1e3 + 100
+    if rounded ~= millis then millis, expiry = rounded, string.format('%d', rounded) end
+    local value = pack('<I4ddd', stamp, used, now, extra)
+    call('PSETEX', keys[k], expiry, log and value .. log or value)
   end
 end
 
-return table.concat(reply, '', 1, replies)
+return cmsgpack.pack(reply)

@@ -12,7 +12,7 @@ use super::address::Address;
 use super::deployment::{Deployment, Topology};
 use super::failure::Failure;
 use super::health::Outage;
-use super::link::{Command, Link, Value};
+use super::link::{Command, Link, Value, Writes};
 use super::router::{Core, Router};
 
 /// A cluster announces changes with redirects, so it is seldom asked while all is well.
@@ -112,7 +112,7 @@ impl Discovery<'_> {
             Box::pin(async move {
                 let link = match this.deployment.topology {
                     Topology::Sentinel { .. } => Link::open_sentinel(&address, this.deployment).await?,
-                    _ => Link::open(&address, this.deployment).await?,
+                    _ => Link::open(&address, this.deployment, Writes::AtOnce).await?,
                 };
                 let map = this.ask_one(&link, &address).await?;
                 Ok::<_, Failure>((address, link, map))

@@ -1,22 +1,25 @@
 //! Group commit: whatever has gathered in a node's queue goes to Redis together, as soon as there is room in flight.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use futures_util::future::{MaybeDone, join_all, maybe_done};
+use futures_util::future::{FutureExt, MaybeDone, join_all, maybe_done};
 use tokio_util::sync::CancellationToken;
 
 use super::Lapse;
 use super::clock::{Clock, Sample};
+use super::deployment::Topology;
+use super::discovery::Map;
 use super::failure::{Detour, Failure};
 use super::handshake::Handshake;
 use super::link::{Command, Link, Value};
 use super::node::Node;
 use super::queue::Job;
+use super::reaper::Reaper;
 use super::script::{Batch, Reply, SOURCE};
 use crate::store::Fault;
 
@@ -37,6 +40,8 @@ pub struct Session {
     pub ended: CancellationToken,
     digest: &'static str,
     clock: Cell<Clock>,
+    /// Only where one command may name any keys.
+    reaper: Option<RefCell<Reaper>>,
     failure: Cell<Option<Failure>>,
     last_round_trips: Cell<[Duration; 2]>,
     /// The last deadline in each flight that is under way.
@@ -46,12 +51,15 @@ pub struct Session {
 /// A script in flight, and how many of the flight's jobs it holds.
 struct Script<F: Future> {
     jobs: usize,
-    reply: Pin<Box<MaybeDone<F>>>,
+    reply: MaybeDone<Pin<Box<F>>>,
 }
 
 impl Session {
     pub fn start(node: Rc<Node>, handshake: Handshake, is_proxy: bool) -> Rc<Session> {
+        let is_sentinel = matches!(node.core.redis.deployment.topology, Topology::Sentinel { .. });
+        let is_plain = is_sentinel || matches!(handshake.map, Some(Map::Plain(_)));
         let session = Rc::new(Session {
+            reaper: is_plain.then(|| RefCell::new(Reaper::new())),
             link: Rc::new(handshake.link),
             is_proxy,
             ended: node.retired.child_token(),
@@ -113,17 +121,22 @@ impl Session {
                 scripts.push(Script::new(own.len(), self.link.send(self.command(own, &mut batch))));
                 rest = others;
             }
+            if let Some(lookup) = self.reaper.as_ref().and_then(|reaper| reaper.borrow_mut().command(sent)) {
+                scripts.push(Script::new(0, self.link.send(lookup)));
+            }
             // The first poll is what sends a command.
             poll_fn(|context| {
-                scripts.iter_mut().for_each(|script| _ = script.reply.as_mut().poll(context));
+                scripts.iter_mut().for_each(|script| _ = script.reply.poll_unpin(context));
                 Poll::Ready(())
             })
             .await;
 
             let (mut flown, mut ran, mut decided) = (jobs.drain(..), 0, 0);
             for mut script in scripts.drain(..) {
-                script.reply.as_mut().await;
-                let Some(reply) = script.reply.as_mut().take_output().filter(|_| script.jobs > 0) else { continue };
+                (&mut script.reply).await;
+                let Some(reply) = Pin::new(&mut script.reply).take_output().filter(|_| script.jobs > 0) else {
+                    continue;
+                };
                 match reply.and_then(|reply| parse(&reply, script.jobs)) {
                     Ok(reply) => {
                         (ran, decided) = (ran + 1, decided + script.jobs);
@@ -192,6 +205,9 @@ impl Session {
             self.node.health.count_damaged(reply.damaged);
         }
         for (job, outcome) in jobs.zip(reply.outcomes) {
+            if let (Some(reaper), Some(outcome)) = (&self.reaper, &outcome) {
+                reaper.borrow_mut().note(job.decision.charges.iter().zip(&outcome.readings), received);
+            }
             core.waiters.answer(job.ticket, outcome.ok_or(Fault::Timeout));
         }
     }
@@ -217,8 +233,10 @@ impl Session {
 }
 
 impl<F: Future> Script<F> {
+    /// Inlined and boxed first, because the future is large and each move copies it.
+    #[inline(always)]
     fn new(jobs: usize, reply: F) -> Script<F> {
-        Script { jobs, reply: Box::pin(maybe_done(reply)) }
+        Script { jobs, reply: maybe_done(Box::pin(reply)) }
     }
 }
 

@@ -10,7 +10,7 @@ use super::clock::{Clock, Sample};
 use super::deployment::Topology;
 use super::discovery::{self, Map};
 use super::failure::Failure;
-use super::link::{Command, Link, Value};
+use super::link::{Command, Link, Value, Writes};
 use super::node::Node;
 use super::script::SOURCE;
 use crate::bucket::Key;
@@ -35,13 +35,15 @@ pub struct Handshake {
 impl Handshake {
     pub async fn with(node: &Node) -> Result<Handshake, Failure> {
         let deployment = &node.core.redis.deployment;
-        let link = Link::open(&node.address, deployment).await?;
         let is_unidentified = deployment.topology == Topology::Single && deployment.seeds[0] == node.address;
-        let talk = async {
-            let map = if is_unidentified { Some(identify(&link, node).await?) } else { None };
-            Ok((greet(&link, matches!(map, Some(Map::Proxy(_)))).await?, map))
-        };
-        let ((clock, digest), map) = link.patiently(talk).await?;
+        let is_sharded = !is_unidentified && !matches!(deployment.topology, Topology::Sentinel { .. });
+        let writes = if is_sharded { Writes::Gathered } else { Writes::AtOnce };
+        let mut link = Link::open(&node.address, deployment, writes).await?;
+        let map = if is_unidentified { Some(link.patiently(identify(&link, node)).await?) } else { None };
+        if map.as_ref().is_some_and(|map| !matches!(map, Map::Plain(_))) {
+            link = Link::open(&node.address, deployment, Writes::Gathered).await?;
+        }
+        let (clock, digest) = link.patiently(greet(&link, matches!(map, Some(Map::Proxy(_))))).await?;
         Ok(Handshake { link, clock, digest, map })
     }
 }

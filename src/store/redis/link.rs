@@ -86,6 +86,15 @@ impl Command {
     }
 }
 
+/// fred writes each script to the socket by itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Writes {
+    AtOnce,
+    /// For a flight of many small scripts: the kernel holds the later ones until the first is answered, and sends them
+    /// as one packet (Nagle's algorithm). A lone script still leaves at once.
+    Gathered,
+}
+
 /// Dropping it closes the socket.
 pub struct Link {
     client: Client,
@@ -96,15 +105,21 @@ pub struct Link {
 }
 
 impl Link {
-    pub async fn open(address: &Address, deployment: &Deployment) -> Result<Link, Failure> {
-        Self::open_as(address, deployment, &deployment.login, deployment.database).await
+    pub async fn open(address: &Address, deployment: &Deployment, writes: Writes) -> Result<Link, Failure> {
+        Self::open_as(address, deployment, &deployment.login, deployment.database, writes).await
     }
 
     pub async fn open_sentinel(address: &Address, deployment: &Deployment) -> Result<Link, Failure> {
-        Self::open_as(address, deployment, &deployment.sentinel_login, 0).await
+        Self::open_as(address, deployment, &deployment.sentinel_login, 0, Writes::AtOnce).await
     }
 
-    async fn open_as(address: &Address, deployment: &Deployment, login: &Login, database: u8) -> Result<Link, Failure> {
+    async fn open_as(
+        address: &Address,
+        deployment: &Deployment,
+        login: &Login,
+        database: u8,
+        writes: Writes,
+    ) -> Result<Link, Failure> {
         let credentials =
             login.credentials().map_err(|error| Failure::Lost(format!("cannot read REDIS_AUTH_FILE: {error}")))?;
         let config = Config {
@@ -120,7 +135,7 @@ impl Link {
         };
         let connection = ConnectionConfig {
             max_command_attempts: 1,
-            tcp: TcpConfig { nodelay: Some(true), ..TcpConfig::default() },
+            tcp: TcpConfig { nodelay: Some(writes == Writes::AtOnce), ..TcpConfig::default() },
             ..ConnectionConfig::default()
         };
         let client = Client::new(config, None, Some(connection), None);

@@ -15,6 +15,7 @@ mod health;
 mod link;
 mod node;
 mod queue;
+mod reaper;
 mod router;
 mod routes;
 pub mod script;

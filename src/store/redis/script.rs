@@ -2,16 +2,21 @@
 
 use std::hash::BuildHasher;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use hashbrown::HashTable;
+use rmp::encode::{ByteBuf, write_array_len, write_sint};
+use rmp::{Marker, decode};
 
-use crate::bucket::{Charge, Decision, Key, Limit, Outcome, Reading, Record, Role, Shape, Taking};
+use crate::bucket::{Charge, Decision, Key, Limit, Outcome, Reading, Record, Role, Taking};
 
 pub const SOURCE: &str = include_str!("decide.lua");
 
-const DECIDED: u8 = 2;
-const REPEATED: u8 = 3;
-const LATE: u8 = 4;
+/// Above every time and every usage, and still exact in Lua.
+const UNBOUNDED: i64 = 1 << 53;
+/// A slot shares one of Lua's numbers with the charge's role.
+const SLOT_MASK: u64 = (1 << 48) - 1;
+/// A batch seldom has more limits than this, and searching further back would make a large one quadratic.
+const LIMITS_SEARCHED: usize = 16;
 
 /// Decisions that go to Redis in one run of the script. Their keys must share a slot.
 #[derive(Default)]
@@ -20,11 +25,9 @@ pub struct Batch {
     /// Positions in `keys`.
     seen: HashTable<usize>,
     hasher: foldhash::fast::RandomState,
-    limits: Vec<u8>,
-    body: Vec<u8>,
-    takes: Vec<u8>,
-    decisions: usize,
-    charges: usize,
+    limits: Vec<[i64; 4]>,
+    limit_of_key: Vec<i64>,
+    decisions: Vec<i64>,
 }
 
 /// `EVALSHA <sha> <keys.len()> <keys…> <argument>`; the reply is one bulk string.
@@ -47,127 +50,122 @@ impl Batch {
     pub fn push(&mut self, decision: &Decision, deadline: Option<i64>) {
         let record = match &decision.record {
             None => 0,
-            Some(Record::Keep(key)) => self.number(key, None) as i32,
-            Some(Record::Forget(key)) => -(self.number(key, None) as i32),
+            Some(Record::Keep(key)) => self.number(key, None),
+            Some(Record::Forget(key)) => -self.number(key, None),
         };
-        self.body.put_f64_le(deadline.map_or(f64::INFINITY, |deadline| deadline as f64));
-        self.body.put_u32_le(decision.charges.len() as u32);
-        self.body.put_i32_le(record);
-        self.body.put_u32_le(0);
-        let start = self.body.len();
+        self.decisions.extend([deadline.unwrap_or(UNBOUNDED), decision.charges.len() as i64, record]);
         for charge in &decision.charges {
-            self.push_charge(charge);
+            let key = self.number(&charge.key, Some(&charge.limit));
+            let most_used = if charge.need == 0 { UNBOUNDED } else { charge.most_used() };
+            self.decisions.extend([key, mode(charge), most_used, charge.take]);
         }
-        self.body.append(&mut self.takes);
-        let length = (self.body.len() - start) as u32;
-        self.body[start - 4..start].copy_from_slice(&length.to_le_bytes());
-        self.decisions += 1;
-        self.charges += decision.charges.len();
-    }
-
-    pub fn decisions(&self) -> usize {
-        self.decisions
-    }
-
-    pub fn charges(&self) -> usize {
-        self.charges
     }
 
     /// Leaves the batch empty, with its buffers kept for the next one.
     pub fn finish(&mut self) -> Invocation {
-        let invocation = Invocation {
-            keys: self.keys.drain(..).collect(),
-            argument: [&self.limits[..], &self.body].concat().into(),
-        };
+        let parts = [&[self.limits.len() as i64], self.limits.as_flattened(), &self.limit_of_key, &self.decisions];
+        let count: usize = parts.iter().map(|part| part.len()).sum();
+        let mut argument = ByteBuf::with_capacity(32 + 3 * count);
+        // Writing to memory cannot fail.
+        let _ = write_array_len(&mut argument, count as u32);
+        parts.into_iter().flatten().for_each(|&number| _ = write_sint(&mut argument, number));
         self.seen.clear();
         self.limits.clear();
-        self.body.clear();
-        (self.decisions, self.charges) = (0, 0);
-        invocation
-    }
-
-    fn push_charge(&mut self, charge: &Charge) {
-        let key = self.number(&charge.key, Some(&charge.limit));
-        let role = match charge.role {
-            Role::Veto => 0,
-            Role::Quota => 1,
-            Role::Shadow => 2,
-            Role::Alone => 3,
-        };
-        let taking = match charge.taking {
-            Taking::IfAdmitted => 0,
-            Taking::Always => 4,
-            Taking::UpTo => 8,
-        };
-        self.body.put_u32_le(key);
-        self.body.put_u8(role);
-        self.body.put_f64_le(if charge.need == 0 { f64::INFINITY } else { charge.most_used() as f64 });
-        self.takes.put_u32_le(key);
-        self.takes.put_u8(role + taking);
-        self.takes.put_f64_le(charge.take as f64);
-        if charge.taking == Taking::UpTo || matches!(charge.limit.shape(), Shape::Log { .. }) {
-            self.takes.put_f64_le(charge.limit.capacity() as f64);
-            self.takes.put_f64_le(charge.most_used() as f64);
-            self.takes.put_u64_le(charge.slot);
-        }
+        self.limit_of_key.clear();
+        self.decisions.clear();
+        Invocation { keys: self.keys.drain(..).collect(), argument: argument.into_vec().into() }
     }
 
     /// The key's place in `KEYS`. A bucket is stepped by the first limit that names it; a record has none.
-    fn number(&mut self, key: &Key, limit: Option<&Limit>) -> u32 {
-        let Batch { keys, seen, hasher, limits, .. } = self;
+    fn number(&mut self, key: &Key, limit: Option<&Limit>) -> i64 {
+        let Batch { keys, seen, hasher, .. } = self;
         let entry = seen.entry(hasher.hash_one(key), |&at| keys[at] == *key, |&at| hasher.hash_one(&keys[at]));
         let at = *entry.or_insert(keys.len()).get();
         if at == keys.len() {
             keys.push(key.clone());
-            let (shape, first, second) = limit.map_or((0, 0, 0), |limit| limit.shape().numbers());
-            limits.put_u32_le(limit.map_or(0, Limit::stamp));
-            limits.put_u8(shape);
-            for number in [first, second, limit.map_or(0, Limit::ceiling)] {
-                limits.put_f64_le(number as f64);
-            }
+            let start = limit.map_or(0, |limit| self.start_of(limit));
+            self.limit_of_key.push(start);
         }
-        at as u32 + 1
+        at as i64 + 1
     }
+
+    /// Where the limit starts in the argument, counted from 1.
+    fn start_of(&mut self, limit: &Limit) -> i64 {
+        let (_, first, second) = limit.shape().numbers();
+        let numbers = [limit.stamp().into(), first, second, limit.ceiling()];
+        let known = (0..self.limits.len()).rev().take(LIMITS_SEARCHED).find(|&at| self.limits[at] == numbers);
+        let at = known.unwrap_or_else(|| {
+            self.limits.push(numbers);
+            self.limits.len() - 1
+        });
+        2 + 4 * at as i64
+    }
+}
+
+/// The expiry that the script gives a bucket which is full again after `micros`.
+pub(super) fn expiry_millis(micros: f64) -> u64 {
+    micros as u64 / 50_000 * 50 + 100
+}
+
+fn mode(charge: &Charge) -> i64 {
+    let role = match charge.role {
+        Role::Veto => 0,
+        Role::Quota => 1,
+        Role::Shadow => 2,
+        Role::Alone => 3,
+    };
+    let taking = match charge.taking {
+        Taking::IfAdmitted => 0,
+        Taking::Always => 4,
+        Taking::UpTo => 8,
+    };
+    role + taking + 16 * (charge.slot & SLOT_MASK) as i64
 }
 
 impl Reply {
     /// `None` if the bytes are not a reply of the script.
     pub fn parse(mut bytes: &[u8]) -> Option<Reply> {
-        let now = integer(&mut bytes)?;
-        let damaged = bytes.try_get_u32_le().ok()?.into();
-        let (mut outcomes, mut readings) = (Vec::new(), Vec::new());
-        while let Some(&tag) = bytes.first() {
-            if tag < DECIDED {
-                readings.push(reading(&mut bytes)?);
-                continue;
-            }
-            bytes.advance(1);
-            outcomes.push(match tag {
-                DECIDED => Some(Outcome { now, readings: std::mem::take(&mut readings), repeated: false }),
-                REPEATED => {
-                    let count = bytes.try_get_u32_le().ok()?;
-                    let now = integer(&mut bytes)?;
-                    let readings = (0..count).map(|_| reading(&mut bytes)).collect::<Option<_>>()?;
-                    Some(Outcome { now, readings, repeated: true })
+        let bytes = &mut bytes;
+        decode::read_array_len(bytes).ok()?;
+        let (now, damaged) = (integer(bytes)?, integer(bytes)? as u64);
+        let mut outcomes = Vec::new();
+        while let Some(&marker) = bytes.first() {
+            outcomes.push(match Marker::from_u8(marker) {
+                Marker::FixNeg(_) => integer(bytes).map(|_late| None)?,
+                Marker::FixStr(_) | Marker::Str8 | Marker::Str16 | Marker::Str32 => {
+                    let length = decode::read_str_len(bytes).ok()?;
+                    recorded(bytes.split_off(..length as usize)?)
                 }
-                LATE => None,
-                _ => return None,
+                _ => Some(Outcome { now, readings: readings(bytes)?, repeated: false }),
             });
         }
-        readings.is_empty().then_some(Reply { now, damaged, outcomes })
+        Some(Reply { now, damaged, outcomes })
     }
 }
 
-fn reading(bytes: &mut &[u8]) -> Option<Reading> {
-    Some(Reading {
-        had_room: bytes.try_get_u8().ok()? == 1,
-        taken: integer(bytes)?,
-        used: integer(bytes)?,
-        detail: [integer(bytes)?, integer(bytes)?],
-    })
+/// `None` for a damaged record, which then spoils only its own decision.
+fn recorded(mut bytes: &[u8]) -> Option<Outcome> {
+    decode::read_array_len(&mut bytes).ok()?;
+    Some(Outcome { now: integer(&mut bytes)?, readings: readings(&mut bytes)?, repeated: true })
 }
 
-/// Clamped, because a damaged log or record can put any number here.
+fn readings(bytes: &mut &[u8]) -> Option<Vec<Reading>> {
+    let count = usize::try_from(integer(bytes)?).ok()?;
+    let mut readings = Vec::with_capacity(count.min(bytes.len()));
+    for _ in 0..count {
+        let (verdict, used) = (integer(bytes)?, integer(bytes)?);
+        let detail = [integer(bytes)?, integer(bytes)?];
+        readings.push(Reading { had_room: verdict & 1 == 1, taken: verdict >> 1, used, detail });
+    }
+    Some(readings)
+}
+
+/// A damaged value can put any number here, and must not spoil the rest of the reply.
 fn integer(bytes: &mut &[u8]) -> Option<i64> {
-    Some((bytes.try_get_f64_le().ok()? as i64).clamp(-1 << 53, 1 << 53))
+    let number = match Marker::from_u8(*bytes.first()?) {
+        Marker::F32 => decode::read_f32(bytes).ok()? as i64,
+        Marker::F64 => decode::read_f64(bytes).ok()? as i64,
+        _ => decode::read_int(bytes).ok()?,
+    };
+    Some(number.clamp(-UNBOUNDED, UNBOUNDED))
 }

@@ -24,10 +24,10 @@ const INJECTED_CLOCK: &str = "
 local function injected(name, ...)
   local now = tonumber(ARGV[2])
   if name == 'TIME' then return { (now - now % 1e6) / 1e6, now % 1e6 } end
-  if name == 'SETEX' then
-    local key, seconds, value = ...
-    redis.call('HSET', 'expiries', key, string.format('%d', now + seconds * 1e6))
-    return redis.call('SETEX', key, seconds + 3600, value)
+  if name == 'PSETEX' then
+    local key, millis, value = ...
+    redis.call('HSET', 'expiries', key, string.format('%d', now + millis * 1e3))
+    return redis.call(name, key, millis + 3600000, value)
   end
   local values = redis.call(name, ...)
   for i, key in ipairs({ ... }) do
