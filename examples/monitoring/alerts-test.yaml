@@ -171,7 +171,7 @@ tests:
     input_series:
       - series: 'tidegate_unknown_domain_requests_total{job="tidegate", instance="a"}'
         values: 3x19 60+60x20
-      - series: 'tidegate_invalid_requests_total{job="tidegate", instance="a"}'
+      - series: 'tidegate_invalid_requests_total{job="tidegate", instance="a", cause="overloaded"}'
         values: 0x40
     alert_rule_test:
       - {eval_time: 19m, alertname: TidegateCallsNotLimited, exp_alerts: []}
@@ -180,4 +180,4 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tidegate}
             exp_annotations:
-              summary: Calls are invalid or name a domain without rules, so nothing limits them. Check Envoy's configuration.
+              summary: Calls are invalid, are shed or name a domain without rules, so nothing limits them. Check the cause label and Envoy's configuration.

@@ -71,8 +71,8 @@ groups:
           summary: "The kill switch has held {{ $labels.domain }} in mode {{ $labels.mode }} for an hour."
 
       - alert: TidegateCallsNotLimited
-        expr: sum by (job) (rate(tidegate_unknown_domain_requests_total[5m]) + rate(tidegate_invalid_requests_total[5m])) > 0
+        expr: sum by (job) (rate(tidegate_unknown_domain_requests_total[5m])) + sum by (job) (rate(tidegate_invalid_requests_total[5m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Calls are invalid or name a domain without rules, so nothing limits them. Check Envoy's configuration.
+          summary: Calls are invalid, are shed or name a domain without rules, so nothing limits them. Check the cause label and Envoy's configuration.

@@ -25,7 +25,7 @@ pub use answer::{Answer, BucketOutcome, BucketReport, Reason, Refusal, Status, V
 pub use controls::Controls;
 pub use engine::Engine;
 pub use lease::{LeaseStats, LeaseTier};
-pub use request::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
+pub use request::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Rejection, Request};
 pub use settings::LimiterSettings;
 use tokio::sync::watch;
 
@@ -38,7 +38,7 @@ use crate::store::redis::{RedisStore, ScriptObserver};
 pub trait Observer {
     fn decided(&self, rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, elapsed: Duration);
 
-    fn rejected(&self, _error: InvalidRequest) {}
+    fn rejected(&self, _cause: Rejection) {}
 
     fn lease_renewed(&self, _tier: LeaseTier, _elapsed: Duration) {}
 }
@@ -96,7 +96,7 @@ impl Limiter {
         request: &Request<'_>,
     ) -> Result<Answer<'r>, InvalidRequest> {
         let started = Instant::now();
-        request.validate().inspect_err(|&error| self.reject(error))?;
+        request.validate().inspect_err(|_| self.reject(Rejection::Invalid))?;
         let settings = &self.engine.settings;
         let domain = rules.domain(request.domain);
         let mode =
@@ -119,8 +119,9 @@ impl Limiter {
     }
 
     /// Tells the observers of a request that is not decided.
-    pub fn reject(&self, error: InvalidRequest) {
-        self.observers.iter().for_each(|observer| observer.rejected(error));
+    #[cold]
+    pub fn reject(&self, cause: Rejection) {
+        self.observers.iter().for_each(|observer| observer.rejected(cause));
     }
 
     /// Gives unspent leases back and waits for refunds in flight. Call it after the last decision.

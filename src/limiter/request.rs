@@ -56,6 +56,33 @@ pub enum InvalidRequest {
     OverrideUnit,
 }
 
+/// Why a call got no decision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rejection {
+    Invalid,
+    Malformed,
+    TooLarge,
+    TooSlow,
+    Broken,
+    Overloaded,
+}
+
+impl Rejection {
+    pub const ALL: [Rejection; 6] =
+        [Self::Invalid, Self::Malformed, Self::TooLarge, Self::TooSlow, Self::Broken, Self::Overloaded];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Invalid => "invalid",
+            Self::Malformed => "malformed",
+            Self::TooLarge => "too_large",
+            Self::TooSlow => "too_slow",
+            Self::Broken => "broken",
+            Self::Overloaded => "overloaded",
+        }
+    }
+}
+
 impl Request<'_> {
     pub(super) fn validate(&self) -> Result<(), InvalidRequest> {
         if self.domain.is_empty() {

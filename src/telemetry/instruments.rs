@@ -11,7 +11,7 @@ use opentelemetry_sdk::metrics::{MeterProviderBuilder, SdkMeterProvider, Stream}
 use super::counts::{Counts, MAX_DOMAINS, Name, POLICIES, Table, slot};
 use super::hits;
 use crate::fleet::Fleet;
-use crate::limiter::{BucketOutcome, Engine, LeaseTier};
+use crate::limiter::{BucketOutcome, Engine, LeaseTier, Rejection};
 use crate::rules::{Domain, Mode};
 use crate::store::Fault;
 use crate::store::redis::{NodeReport, Redis};
@@ -80,8 +80,6 @@ fn calls() -> Vec<Instrument> {
         counter(name, help, move |s, out| rows(s, &s.counts.domains, out, domain_labels, &[(slot, None)]))
             .up_to(MAX_DOMAINS + 1)
     };
-    let for_replica =
-        |name, slot: usize, help| counter(name, help, move |s, out| out.observe(s.counts.replica.totals()[slot], &[]));
     vec![
         counter("requests", "Calls answered", |s, out| rows(s, &s.counts.domains, out, domain_labels, &outcomes()))
             .up_to((MAX_DOMAINS + 1) * BucketOutcome::ALL.len()),
@@ -89,8 +87,15 @@ fn calls() -> Vec<Instrument> {
         by_domain("repeated_requests", slot::REPEATED, "Calls given the first answer to their request_id"),
         by_domain("lagging_requests", slot::LAGGING, "Calls whose rule_version is ahead of this replica's"),
         by_domain("shadow_mode_requests", slot::SHADOW_MODE, "Calls that passed only as the domain is in shadow mode"),
-        for_replica("unknown_domain_requests", slot::UNKNOWN_DOMAIN, "Calls for a domain that has no rules"),
-        for_replica("invalid_requests", slot::INVALID, "Calls rejected as invalid"),
+        counter("unknown_domain_requests", "Calls for a domain that has no rules", |s, out| {
+            out.observe(s.counts.replica.totals()[slot::UNKNOWN_DOMAIN], &[]);
+        }),
+        counter("invalid_requests", "Calls rejected or shed without a decision", |s, out| {
+            let totals = s.counts.replica.totals();
+            for cause in Rejection::ALL {
+                out.observe(totals[slot::REJECTED + cause as usize], &[KeyValue::new("cause", cause.name())]);
+            }
+        }),
         counter("store_failures", "Calls answered by a failure policy", |s, out| {
             if s.engine.redis.is_none() && s.engine.global_redis.is_none() {
                 return;

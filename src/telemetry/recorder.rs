@@ -8,9 +8,7 @@ use super::TelemetrySettings;
 use super::counts::{Shard, ThreadCounts, slot};
 use super::histograms::ThreadHistograms;
 use super::hits::{self, Usage};
-use crate::limiter::{
-    Answer, BucketOutcome, BucketReport, InvalidRequest, LeaseTier, Observer, Reason, Request, Verdict,
-};
+use crate::limiter::{Answer, BucketOutcome, BucketReport, LeaseTier, Observer, Reason, Rejection, Request, Verdict};
 use crate::rules::{Domain, Mode, RuleSet};
 
 pub struct Recorder {
@@ -41,8 +39,8 @@ impl Observer for Recorder {
         }
     }
 
-    fn rejected(&self, _error: InvalidRequest) {
-        self.counts.borrow().replica.add(slot::INVALID, 1);
+    fn rejected(&self, cause: Rejection) {
+        self.counts.borrow().replica.add(slot::REJECTED + cause as usize, 1);
     }
 
     fn lease_renewed(&self, tier: LeaseTier, elapsed: Duration) {

@@ -4,6 +4,7 @@ mod codec;
 mod descriptors;
 mod standard;
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ pub use standard::{Health, StandardServices};
 
 use super::http::{Carrier, Intake, IntakeError};
 use super::wire::{self, DecodeError, ResponseSettings};
-use crate::limiter::{Limiter, Verdict};
+use crate::limiter::{Limiter, Rejection, Verdict};
 
 const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -40,10 +41,23 @@ impl GrpcApi {
         let (head, body) = request.into_parts();
         let (frame, _held) = match self.intake.read(body, codec::PREFIX_BYTES).await {
             Ok(read) => read,
-            Err(error) => return Ok(Status::from(error).into_http()),
+            Err(error) => {
+                self.limiter.reject(error.into());
+                return Ok(Status::from(error).into_http());
+            }
         };
         let request = http::Request::from_parts(head, Full::new(frame));
-        Ok(codec::server().unary(codec::Unary(|call| self.should_rate_limit(call)), request).await)
+        // tonic answers a bad frame itself, without calling the method.
+        let framed = Cell::new(false);
+        let method = codec::Unary(|call| {
+            framed.set(true);
+            self.should_rate_limit(call)
+        });
+        let response = codec::server().unary(method, request).await;
+        if !framed.get() {
+            self.limiter.reject(Rejection::Malformed);
+        }
+        Ok(response)
     }
 
     fn should_rate_limit(
@@ -67,9 +81,10 @@ impl GrpcApi {
     }
 
     fn undecodable(&self, error: DecodeError) -> Status {
-        if let DecodeError::Invalid(cause) = error {
-            self.limiter.reject(cause);
-        }
+        self.limiter.reject(match error {
+            DecodeError::Malformed => Rejection::Malformed,
+            DecodeError::Invalid(_) => Rejection::Invalid,
+        });
         invalid(error)
     }
 }

@@ -3,7 +3,7 @@
 use http::header::RETRY_AFTER;
 
 use super::{Carrier, Failure, Response, json, parse, status_of};
-use crate::limiter::{Descriptor, Limiter, Request, Verdict, ceil_millis, ceil_seconds};
+use crate::limiter::{Descriptor, Limiter, Rejection, Request, Verdict, ceil_millis, ceil_seconds};
 use crate::rules::Entry;
 
 #[derive(serde::Deserialize)]
@@ -31,9 +31,10 @@ struct Checked<'a> {
 }
 
 pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &Carrier<'_>) -> Result<Response, Failure> {
-    let check: Check = parse(body, r#"{"tenant_id": "acme", "route_id": "/login", "cost": 1}"#)?;
+    let check: Check = parse(limiter, body, r#"{"tenant_id": "acme", "route_id": "/login", "cost": 1}"#)?;
     let rules = limiter.rules();
-    let domain = rules.choose_domain(check.domain.as_deref()).map_err(Failure::bad_request)?;
+    let domain = rules.choose_domain(check.domain.as_deref());
+    let domain = domain.inspect_err(|_| limiter.reject(Rejection::Invalid)).map_err(Failure::bad_request)?;
     let mut entries = vec![Entry { key: domain.tenant_key.as_bytes(), value: check.tenant_id.as_bytes() }];
     entries.extend(check.route_id.as_ref().map(|id| Entry { key: domain.route_key.as_bytes(), value: id.as_bytes() }));
     let request = Request {

@@ -10,6 +10,7 @@ use bytes::{Bytes, BytesMut};
 use http_body::Body;
 
 use crate::api::wire::MAX_MESSAGE_BYTES;
+use crate::limiter::Rejection;
 
 /// For each thread. It is more calls than a queue to Redis takes, so that a slow Redis meets the failure policy first.
 const MAX_BYTES_IN_FLIGHT: usize = 192 << 20;
@@ -38,6 +39,17 @@ pub enum IntakeError {
     TooSlow(Duration),
     #[error("the request's body broke off")]
     Broken,
+}
+
+impl From<IntakeError> for Rejection {
+    fn from(error: IntakeError) -> Rejection {
+        match error {
+            IntakeError::TooLarge => Rejection::TooLarge,
+            IntakeError::Overloaded => Rejection::Overloaded,
+            IntakeError::TooSlow(_) => Rejection::TooSlow,
+            IntakeError::Broken => Rejection::Broken,
+        }
+    }
 }
 
 impl Intake {

@@ -19,7 +19,7 @@ pub use metrics::Metrics;
 
 use super::grpc::Health;
 use super::wire::ResponseSettings;
-use crate::limiter::{Answer, InvalidRequest, Limiter, Verdict};
+use crate::limiter::{Answer, InvalidRequest, Limiter, Rejection, Verdict};
 
 pub type Response = http::Response<Full<Bytes>>;
 
@@ -46,15 +46,16 @@ impl HttpApi {
     async fn route(&self, request: http::Request<Incoming>) -> Result<Response, Failure> {
         let (head, body) = request.into_parts();
         let carrier = Carrier(&head.headers);
+        let shed = |&error: &IntakeError| self.limiter.reject(error.into());
         match head.uri.path() {
             "/v1/check" if head.method == Method::POST => {
-                let (body, _held) = self.intake.read(body, 0).await?;
+                let (body, _held) = self.intake.read(body, 0).await.inspect_err(shed)?;
                 check::answer(&self.limiter, &body, &carrier).await
             }
             "/v1/check" => Err(Failure(StatusCode::METHOD_NOT_ALLOWED, "send the check with POST".into())),
             // envoyproxy/ratelimit takes any method here.
             "/json" => {
-                let (body, _held) = self.intake.read(body, 0).await?;
+                let (body, _held) = self.intake.read(body, 0).await.inspect_err(shed)?;
                 proto_json::answer(&self.limiter, &self.response, &body, &carrier).await
             }
             "/healthcheck" if self.health.is_serving() => Ok(text(StatusCode::OK, "OK")),
@@ -103,9 +104,12 @@ fn status_of(answer: &Answer<'_>) -> Result<StatusCode, Failure> {
 }
 
 /// `example` shows the caller what was expected.
-fn parse<'a, T: serde::Deserialize<'a>>(body: &'a [u8], example: &str) -> Result<T, Failure> {
+fn parse<'a, T: serde::Deserialize<'a>>(limiter: &Limiter, body: &'a [u8], example: &str) -> Result<T, Failure> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    serde_json::from_slice(body).map_err(|error| Failure::bad_request(format!("{error}; send JSON such as {example}")))
+    serde_json::from_slice(body).map_err(|error| {
+        limiter.reject(Rejection::Malformed);
+        Failure::bad_request(format!("{error}; send JSON such as {example}"))
+    })
 }
 
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {

@@ -17,7 +17,7 @@ pub use table::{Name, Table};
 use self::table::{SLOTS, View};
 use self::tally::Tally;
 use super::TelemetrySettings;
-use crate::limiter::BucketOutcome;
+use crate::limiter::{BucketOutcome, Rejection};
 use crate::rules::{Domain, LiveRules, Policy, Rule, RuleSet};
 use crate::store::Fault;
 
@@ -35,7 +35,7 @@ pub const POLICIES: [(Policy, &str); 5] = [
 
 /// Where each count is in its row. Rows of domains, rules and values all start with one for each outcome.
 pub mod slot {
-    use super::{BucketOutcome, Fault, POLICIES, Policy};
+    use super::{BucketOutcome, Fault, POLICIES, Policy, Rejection};
 
     const OUTCOMES: usize = BucketOutcome::ALL.len();
 
@@ -52,8 +52,9 @@ pub mod slot {
 
     // The replica's row, which starts with the failures.
     pub const UNKNOWN_DOMAIN: usize = Fault::ALL.len() * POLICIES.len();
-    pub const INVALID: usize = UNKNOWN_DOMAIN + 1;
-    pub const REPLICA_SLOTS: usize = INVALID + 1;
+    /// The first of one for each cause.
+    pub const REJECTED: usize = UNKNOWN_DOMAIN + 1;
+    pub const REPLICA_SLOTS: usize = REJECTED + Rejection::ALL.len();
 
     pub fn failure(fault: Fault, policy: Policy) -> usize {
         fault as usize * POLICIES.len() + policy as usize

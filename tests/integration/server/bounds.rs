@@ -25,6 +25,7 @@ fn a_message_may_be_4_mib() {
     assert_eq!(grpc.send(&call_of_size(4 * MIB)).remaining(), 2);
     let status = grpc.try_send(&call_of_size(4 * MIB + 1)).unwrap_err();
     assert_eq!((status.code(), status.message()), (Code::ResourceExhausted, "a request may be at most 4 MiB"));
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[("cause", "too_large")]), Some(1.0));
     assert!(grpc.check("api", "tenant=a").allowed());
 }
 
@@ -39,6 +40,9 @@ fn an_http_body_may_be_4_mib_and_a_larger_one_is_refused_unread() {
         let response = read_until_closed(socket);
         assert!(response.starts_with("HTTP/1.1 413") && response.contains("4 MiB"), "{response}");
     }
+    assert_eq!(post(&server, "/v1/check", "{".to_owned()).status, 400);
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[("cause", "too_large")]), Some(2.0));
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[("cause", "malformed")]), Some(1.0));
 }
 
 #[test]
@@ -103,6 +107,7 @@ fn idle_and_slow_connections_are_closed_and_a_used_grpc_one_is_not() {
 
     let stalled = used.open(SHOULD_RATE_LIMIT);
     assert!(used.find(HEADERS, stalled).is_some(), "a call whose message never comes is answered with an error");
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[("cause", "too_slow")]), Some(2.0));
     assert_eq!(used.check("a"), Some(true));
 }
 
@@ -166,6 +171,7 @@ fn work_in_flight_is_bounded_and_the_room_comes_back() {
         grpc.try_send(&call).err()
     });
     assert!(status.code() == Code::ResourceExhausted && status.message().contains("192 MiB"), "{status}");
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[("cause", "overloaded")]), Some(1.0));
     assert_eq!(http::get(&server.http_url("/healthcheck")).status, 200);
     drop(links);
     eventually("cancelled calls give their room back", || grpc.try_send(&call_of_size(4 * MIB)).is_ok());

@@ -9,7 +9,7 @@ use prost::Message;
 
 use super::{Carrier, Failure, Response, json, parse, status_of};
 use crate::api::wire::{self, ResponseSettings};
-use crate::limiter::{Limiter, Request};
+use crate::limiter::{Limiter, Rejection, Request};
 
 const EXAMPLE: &str = r#"{"domain": "api", "descriptors": [{"entries": [{"key": "tenant", "value": "acme"}]}]}"#;
 
@@ -19,8 +19,8 @@ pub(super) async fn answer(
     body: &[u8],
     carrier: &Carrier<'_>,
 ) -> Result<Response, Failure> {
-    let parsed: request::JsonRequest = parse(body, EXAMPLE)?;
-    let request = parsed.to_request().inspect_err(|&error| limiter.reject(error))?;
+    let parsed: request::JsonRequest = parse(limiter, body, EXAMPLE)?;
+    let request = parsed.to_request().inspect_err(|_| limiter.reject(Rejection::Invalid))?;
     let request = Request { carrier: Some(carrier), ..request };
     let rules = limiter.rules();
     let answer = limiter.decide(&rules, &request).await?;
