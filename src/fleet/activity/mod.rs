@@ -16,7 +16,7 @@ pub(super) use self::recorder::Recorder;
 /// The window is `STEPS` of `STEP`, and the step under way.
 pub const STEP: Duration = Duration::from_secs(2);
 pub const STEPS: usize = 30;
-/// The most buckets that one replica names in each ranking.
+/// The most buckets, and the most rules, that one replica names in each ranking.
 pub const MAX_ROWS: usize = 200;
 
 /// How many buckets each of a domain's replicas publishes, so that the sum stays small however many they are.

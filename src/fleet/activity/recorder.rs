@@ -11,7 +11,7 @@ use rand::rngs::SmallRng;
 
 use super::sampler::{Core, Sampler};
 use super::tally::{Tally, leaders};
-use super::{Activity, BucketActivity, Counts, STEP, STEPS};
+use super::{Activity, BucketActivity, Counts, MAX_ROWS, RuleActivity, STEP, STEPS};
 use crate::limiter::Observer;
 
 /// The buckets that a finished step keeps in each ranking, shared out among the domains that had traffic.
@@ -60,28 +60,28 @@ impl Recorder {
         }
     }
 
-    /// A domain's rules, and the first `rows` buckets of each ranking.
+    /// A domain's first `MAX_ROWS` rules and first `rows` buckets of each ranking.
     pub fn activity(&self, domain: &str, rows: usize) -> Activity {
         let mut window = self.window.lock();
         self.collect(&mut window);
 
         let mut activity = Activity::default();
+        let mut rules = HashMap::<&str, Counts>::new();
         let mut buckets = HashMap::<_, (&BucketActivity, Counts)>::new();
-        let finished = window.finished.iter().enumerate().map(|(age, step)| (Some(STEPS - 1 - age), step));
-        for (position, step) in finished.chain([(None, &window.current)]) {
+        for step in window.finished.iter().chain([&window.current]) {
             let Some(tally) = step.get(domain) else { continue };
             for (id, &counts) in &tally.rules {
-                let rule = activity.rules.entry(id.clone()).or_default();
-                rule.counts += counts;
-                if let Some(position) = position {
-                    rule.steps[position] = [counts.requests, counts.refused, counts.shadow_refused];
-                }
+                *rules.entry(id.as_str()).or_default() += counts;
             }
             for (key, bucket) in &tally.buckets {
                 buckets.entry(key).or_insert((bucket, Counts::default())).1 += bucket.counts;
             }
         }
 
+        let rules: Vec<_> = rules.into_iter().collect();
+        for (&(id, counts), _) in rules.iter().zip(leaders(&rules, MAX_ROWS)).filter(|(_, kept)| *kept) {
+            activity.rules.insert(id.into(), RuleActivity { counts, steps: window.steps(domain, id) });
+        }
         let sums: Vec<_> = buckets.values().map(|(bucket, counts)| (bucket.rule.as_str(), *counts)).collect();
         for ((key, (bucket, counts)), _) in buckets.iter().zip(leaders(&sums, rows)).filter(|(_, kept)| *kept) {
             activity.buckets.insert(key.to_string(), BucketActivity { counts: *counts, ..(*bucket).clone() });
@@ -99,6 +99,13 @@ impl Recorder {
 }
 
 impl Window {
+    fn steps(&self, domain: &str, rule: &str) -> [[u64; 3]; STEPS] {
+        std::array::from_fn(|position| {
+            let counts = self.finished.get(STEPS - 1 - position).and_then(|step| step.get(domain)?.rules.get(rule));
+            counts.map_or([0; 3], |counts| [counts.requests, counts.refused, counts.shadow_refused])
+        })
+    }
+
     fn finish_step(&mut self) {
         let mut step = std::mem::take(&mut self.current);
         let rows = (STEP_ROWS / step.len().max(1)).max(MIN_DOMAIN_ROWS);

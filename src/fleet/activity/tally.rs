@@ -35,7 +35,7 @@ impl Tally {
     }
 }
 
-/// Which of these buckets, each given by its rule and counts, are among the first `rows` of a ranking.
+/// Which of these buckets or rules, each given by its rule and counts, are among the first `rows` of a ranking.
 pub(super) fn leaders(buckets: &[(&str, Counts)], rows: usize) -> Vec<bool> {
     let ranking = |measure: fn(&Counts) -> u64| {
         let counted = buckets.iter().enumerate().map(|(index, (_, counts))| (Reverse(measure(counts)), index));

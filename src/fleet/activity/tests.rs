@@ -20,7 +20,11 @@ struct Traffic {
 
 impl Traffic {
     fn new() -> Traffic {
-        let rules = RuleSet::parse("{domain: api, descriptors: [{key: tenant, limits: [{rate: 1/s}]}]}").unwrap();
+        Traffic::under("{key: tenant, limits: [{rate: 1/s}]}")
+    }
+
+    fn under(descriptors: &str) -> Traffic {
+        let rules = RuleSet::parse(&format!("{{domain: api, descriptors: [{descriptors}]}}")).unwrap();
         let recorder = Recorder::default();
         let sampler = recorder.sampler(SeedableRng::seed_from_u64(7));
         Traffic { rules: Arc::new(rules), recorder, sampler, now: Instant::now() }
@@ -28,8 +32,8 @@ impl Traffic {
 
     fn call(&self, tenant: &str, outcome: BucketOutcome) {
         let domain = &self.rules.domains()[0];
-        let rule = domain.rules().next().unwrap();
         let entries = vec![Entry { key: b"tenant", value: tenant.as_bytes() }];
+        let rule = domain.lookup(&entries, None).enforced[0];
         let bucket = BucketReport {
             rule,
             key: rule.key(&entries, false, &mut bytes::BytesMut::new()),
@@ -132,4 +136,24 @@ fn a_noisy_shadow_rule_does_not_hide_a_quiet_one() {
     let shadow = |count| Counts { requests: count, refused: 0, shadow_refused: count };
     let buckets = [("noisy", shadow(90)), ("noisy", shadow(80)), ("noisy", shadow(70)), ("quiet", shadow(1))];
     assert_eq!(leaders(&buckets, 2), [true, true, false, true]);
+}
+
+#[test]
+fn only_the_busiest_and_the_most_refusing_rules_are_named() {
+    let tenants: Vec<_> = (0..MAX_ROWS + 50).map(|number| format!("t{number}")).collect();
+    let rule = |tenant| format!("{{key: tenant, value: {tenant}, limits: [{{rate: 1/s}}]}}");
+    let mut traffic = Traffic::under(&tenants.iter().map(rule).collect::<Vec<_>>().join(", "));
+    let (busy, quiet) = tenants.split_at(MAX_ROWS);
+    let calls: Vec<_> = busy.iter().chain(busy).chain(&quiet[1..]).collect();
+    for second in calls.chunks(10) {
+        second.iter().for_each(|tenant| traffic.call(tenant, BucketOutcome::Allowed));
+        traffic.pass(1);
+    }
+    traffic.call(&quiet[0], BucketOutcome::Denied);
+
+    let rules = traffic.activity().rules;
+    let with = |requests, refused| {
+        rules.values().filter(|rule| rule.counts == Counts { requests, refused, shadow_refused: 0 }).count()
+    };
+    assert_eq!((rules.len(), with(2, 0), with(1, 1)), (MAX_ROWS + 1, MAX_ROWS, 1));
 }
