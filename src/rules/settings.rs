@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use clap::ArgAction;
+use clap::ArgAction::Set;
 
 use super::files::Location;
-use crate::settings::parse::boolean;
+use crate::settings::parse;
 
 const DEFAULT_FOLDER: &str = "config";
 const DEFAULT_RUNTIME_ROOT: &str = "/srv/runtime_data/current";
@@ -30,12 +30,13 @@ pub struct RuleSettings {
     pub runtime_appdirectory: Option<String>,
 
     /// Also read files such as config.yaml beside the RUNTIME_* folder. Edits are noticed either way
-    #[arg(long, env = "RUNTIME_WATCH_ROOT", value_name = "BOOL", value_parser = boolean, action = ArgAction::Set)]
-    #[arg(default_value_t = true)]
+    #[arg(long, env = "RUNTIME_WATCH_ROOT", value_name = "BOOL", value_parser = parse::boolean,
+          action = Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     pub runtime_watch_root: bool,
 
     /// Let several files add rules to one domain
-    #[arg(long, env = "MERGE_DOMAIN_CONFIG", value_parser = boolean)]
+    #[arg(long, env = "MERGE_DOMAIN_CONFIG", value_name = "BOOL", value_parser = parse::boolean,
+          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     pub merge_domain_config: bool,
 
     /// Text put before every Redis key
@@ -43,7 +44,8 @@ pub struct RuleSettings {
     pub cache_key_prefix: String,
 
     /// Make a rate_limit's month the UTC calendar month, not 30 days
-    #[arg(long, env = "USE_CALENDAR_MONTH_RATE_LIMIT", value_parser = boolean)]
+    #[arg(long, env = "USE_CALENDAR_MONTH_RATE_LIMIT", value_name = "BOOL", value_parser = parse::boolean,
+          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     pub use_calendar_month_rate_limit: bool,
 }
 

@@ -65,3 +65,19 @@ fn the_migration_guide_names_every_go_variable_that_is_not_honoured() {
         assert!(MIGRATING.contains(&format!("`{name}`")), "{name}");
     }
 }
+
+#[test]
+fn every_boolean_flag_is_taken_bare_and_with_a_value() {
+    let is_boolean =
+        |argument: &&clap::Arg| argument.get_value_parser().type_id() == clap::value_parser!(bool).type_id();
+    let arguments = arguments();
+    let booleans: Vec<_> = arguments.iter().filter(is_boolean).collect();
+    assert!(booleans.len() > 10);
+    for argument in booleans {
+        for (suffix, expected) in [("", true), ("=true", true), ("=false", false)] {
+            let flag = format!("--{}{suffix}", argument.get_long().unwrap());
+            let matches = Settings::augment_args(clap::Command::new("serve")).try_get_matches_from(["serve", &flag]);
+            assert_eq!(matches.unwrap().get_one(argument.get_id().as_str()), Some(&expected), "{flag}");
+        }
+    }
+}

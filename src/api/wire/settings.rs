@@ -7,18 +7,18 @@ use crate::settings::parse;
 #[command(next_help_heading = "Answers")]
 pub struct ResponseSettings {
     /// Add a retry-after header to refusals
-    #[arg(long, env = "RETRY_AFTER_HEADER", value_name = "BOOL", value_parser = parse::boolean, action = Set,
-          default_value = "true")]
+    #[arg(long, env = "RETRY_AFTER_HEADER", value_name = "BOOL", value_parser = parse::boolean,
+          action = Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     pub retry_after_header: bool,
 
     /// Give refusals an application/problem+json body
-    #[arg(long, env = "REFUSAL_BODY", value_name = "BOOL", value_parser = parse::boolean, action = Set,
-          default_value = "true")]
+    #[arg(long, env = "REFUSAL_BODY", value_name = "BOOL", value_parser = parse::boolean,
+          action = Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     pub refusal_body: bool,
 
     /// Add headers with the limit, what remains of it, and the seconds until it resets
     #[arg(long, env = "LIMIT_RESPONSE_HEADERS_ENABLED", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, default_value = "false")]
+          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     pub limit_response_headers_enabled: bool,
 
     /// The name of the header with the limit
@@ -37,8 +37,8 @@ pub struct ResponseSettings {
     pub limit_reset_header: String,
 
     /// Add the request's descriptors and the matched rules' `metadata` to the dynamic metadata
-    #[arg(long, env = "RESPONSE_DYNAMIC_METADATA", value_name = "BOOL", value_parser = parse::boolean, action = Set,
-          default_value = "false")]
+    #[arg(long, env = "RESPONSE_DYNAMIC_METADATA", value_name = "BOOL", value_parser = parse::boolean,
+          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     pub response_dynamic_metadata: bool,
 }
 
