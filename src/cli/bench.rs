@@ -65,7 +65,7 @@ pub struct BenchCommand {
     connections: Option<usize>,
 
     /// How long to send [default: 10s, or until --calls are made]
-    #[arg(long, value_parser = positive_duration)]
+    #[arg(long, value_parser = parse::timeout)]
     duration: Option<Duration>,
 
     /// Stop after this many calls
@@ -73,7 +73,7 @@ pub struct BenchCommand {
     calls: Option<u64>,
 
     /// Sent as grpc-timeout; slower answers are counted as late. Envoy's is 20ms
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = positive_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse::timeout)]
     timeout: Duration,
 
     /// The same seed gives the same calls
@@ -85,18 +85,11 @@ pub struct BenchCommand {
     json: bool,
 }
 
-fn address(text: &str) -> Result<String, String> {
-    let address = text.strip_prefix("http://").map_or(text, |rest| rest.trim_end_matches('/'));
-    let has_port = address.parse::<http::uri::Authority>().is_ok_and(|authority| authority.port().is_some());
-    if has_port || address.starts_with("unix:") {
-        Ok(address.into())
-    } else {
-        Err("write it as host:port or unix:PATH; TLS is not supported".into())
+fn address(text: &str) -> Result<String, &'static str> {
+    if text.starts_with("unix:") {
+        return Ok(text.into());
     }
-}
-
-fn positive_duration(text: &str) -> Result<Duration, String> {
-    Some(parse::duration(text)?).filter(|duration| !duration.is_zero()).ok_or("it must be more than zero".into())
+    parse::host_and_port(text).or(Err("write it as host:port or unix:PATH; TLS is not supported"))
 }
 
 impl BenchCommand {

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures_util::future::OptionFuture;
 use http::StatusCode;
 use hyper::body::Incoming;
@@ -11,13 +12,14 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::listener::{Accepted, Listener, resolve};
+use super::listener::{Accepted, Listener};
 use super::tls::Tls;
 use super::worker::{Protocol, Workers};
 use super::{Replica, STORE_WAIT, connection};
 use crate::api::admin::Admin;
 use crate::api::http::{Response, text};
 use crate::limiter::Limiter;
+use crate::settings::parse::listen_address;
 
 /// For the admin port and for the Prometheus port.
 const MAX_SIDE_CONNECTIONS: usize = 256;
@@ -81,9 +83,13 @@ impl Listeners {
         Ok(Listeners {
             grpc: match &settings.grpc_uds {
                 Some(path) => Listener::unix("grpc", path, most)?,
-                None => Listener::tcp("grpc", resolve("GRPC_HOST", &settings.grpc_host, settings.grpc_port)?, most)?,
+                None => Listener::tcp(
+                    "grpc",
+                    listen_address(&settings.grpc_host, settings.grpc_port).context("GRPC_HOST")?,
+                    most,
+                )?,
             },
-            http: Listener::tcp("http", resolve("HOST", &settings.host, settings.port)?, most)?,
+            http: Listener::tcp("http", listen_address(&settings.host, settings.port).context("HOST")?, most)?,
             admin: Listener::tcp("admin", replica.settings.admin.listen_address()?, MAX_SIDE_CONNECTIONS)?,
             prometheus: match replica.telemetry.prometheus_endpoint() {
                 Some((address, path)) => {

@@ -1,7 +1,7 @@
 //! Listening sockets, and the bound on each one's connections.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -47,13 +47,6 @@ impl Accepted {
         };
         Ok((stream, self.place))
     }
-}
-
-/// An empty host means every interface.
-pub fn resolve(variable: &str, host: &str, port: u16) -> anyhow::Result<SocketAddr> {
-    let name = if host.is_empty() { "::" } else { host.trim_start_matches('[').trim_end_matches(']') };
-    let found = (name, port).to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
-    found.with_context(|| format!("{variable} is {host:?}, which is neither an IP address nor a known host name"))
 }
 
 impl Listener {

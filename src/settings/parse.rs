@@ -1,6 +1,12 @@
 //! Values as Go programs read them, so that existing manifests keep their meaning.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
+
+/// Manifests often set a variable to nothing instead of leaving it out.
+pub fn given(setting: &Option<String>) -> Option<&str> {
+    setting.as_deref().filter(|text| !text.trim().is_empty())
+}
 
 pub fn boolean(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
@@ -22,6 +28,20 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 /// A duration that must be above zero.
 pub fn timeout(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|timeout| !timeout.is_zero()).ok_or_else(|| "it must be above zero".into())
+}
+
+/// An empty host means every interface.
+pub fn listen_address(host: &str, port: u16) -> anyhow::Result<SocketAddr> {
+    let name = if host.is_empty() { "::" } else { host.trim_matches(['[', ']']) };
+    let found = (name, port).to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| anyhow::anyhow!("{host:?} is neither an IP address nor a known host name"))
+}
+
+/// Where to connect: `host:port`, also as a browser shows it.
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let authority = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/').parse::<http::uri::Authority>();
+    let authority = authority.ok().filter(|authority| authority.port().is_some());
+    authority.map(|authority| authority.to_string()).ok_or("expected a host and a port, such as 127.0.0.1:6070")
 }
 
 #[cfg(test)]

@@ -1,11 +1,13 @@
 //! Telemetry's flags and variables. The `OTEL_*` ones are read where they are used.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::ArgAction::Set;
 
-use crate::settings::parse;
+use crate::settings::parse::{self, given};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Metrics")]
@@ -79,7 +81,7 @@ pub(super) struct StatsdSettings {
     pub use_dog_statsd_mogrifiers: Vec<String>,
 
     /// The statsd server's host [default: localhost]
-    #[arg(long, env = "STATSD_HOST", value_name = "HOST")]
+    #[arg(long, env = "STATSD_HOST", value_name = "HOST", value_parser = trimmed)]
     pub statsd_host: Option<String>,
 
     /// The statsd server's port
@@ -87,7 +89,8 @@ pub(super) struct StatsdSettings {
     pub statsd_port: u16,
 
     /// How often stats go to statsd
-    #[arg(long, env = "STATS_FLUSH_INTERVAL", value_name = "DURATION", value_parser = interval, default_value = "10s")]
+    #[arg(long, env = "STATS_FLUSH_INTERVAL", value_name = "DURATION", value_parser = parse::timeout,
+          default_value = "10s")]
     pub stats_flush_interval: Duration,
 
     /// Tags for every stat that goes to statsd
@@ -112,19 +115,19 @@ pub(super) struct TracingSettings {
     pub tracing_sampling_rate: Option<f64>,
 
     /// How spans are sent, in place of OTEL_EXPORTER_OTLP_PROTOCOL: http or grpc
-    #[arg(long, env = "TRACING_EXPORTER_PROTOCOL", value_name = "PROTOCOL")]
+    #[arg(long, env = "TRACING_EXPORTER_PROTOCOL", value_name = "PROTOCOL", value_parser = trimmed)]
     pub tracing_exporter_protocol: Option<String>,
 
     /// In place of OTEL_SERVICE_NAME [default: RateLimit with TRACING_ENABLED, else tidegate]
-    #[arg(long, env = "TRACING_SERVICE_NAME", value_name = "NAME")]
+    #[arg(long, env = "TRACING_SERVICE_NAME", value_name = "NAME", value_parser = trimmed)]
     pub tracing_service_name: Option<String>,
 
     /// The service.namespace attribute
-    #[arg(long, env = "TRACING_SERVICE_NAMESPACE", value_name = "NAME")]
+    #[arg(long, env = "TRACING_SERVICE_NAMESPACE", value_name = "NAME", value_parser = trimmed)]
     pub tracing_service_namespace: Option<String>,
 
     /// The service.instance.id attribute [default: random]
-    #[arg(long, env = "TRACING_SERVICE_INSTANCE_ID", value_name = "ID")]
+    #[arg(long, env = "TRACING_SERVICE_INSTANCE_ID", value_name = "ID", value_parser = trimmed)]
     pub tracing_service_instance_id: Option<String>,
 }
 
@@ -141,13 +144,12 @@ impl StatsdSettings {
     }
 }
 
-/// Manifests write an empty value for one that is not set.
-pub(super) fn given(value: &Option<String>) -> Option<&str> {
-    value.as_deref().map(str::trim).filter(|value| !value.is_empty())
+fn trimmed(text: &str) -> Result<String, Infallible> {
+    Ok(text.trim().into())
 }
 
 pub(super) fn variable(name: &str) -> Option<String> {
-    given(&std::env::var(name).ok()).map(str::to_owned)
+    given(&std::env::var(name).ok()).map(|value| value.trim().into())
 }
 
 pub(super) fn tags(text: &str) -> Result<Tags, String> {
@@ -169,10 +171,6 @@ fn sampling_rate(text: &str) -> Result<f64, String> {
     text.parse().ok().filter(|rate: &f64| !rate.is_nan()).ok_or_else(|| "expected a number from 0 to 1".into())
 }
 
-fn interval(text: &str) -> Result<Duration, String> {
-    Some(parse::duration(text)?).filter(|interval| !interval.is_zero()).ok_or_else(|| "it must be above zero".into())
-}
-
 fn url_path(text: &str) -> Result<String, String> {
     match text {
         "" => Ok("/metrics".into()),
@@ -181,14 +179,9 @@ fn url_path(text: &str) -> Result<String, String> {
     }
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let hint = "write it as :9090 or 127.0.0.1:9090";
-    if let Some(port) = if text.is_empty() { Some("9090") } else { text.strip_prefix(':') } {
-        let port = port.parse().map_err(|error| format!("{error}; {hint}"))?;
-        // As in Go, every interface includes the IPv6 ones on a machine that has IPv6.
-        let has_ipv6 = UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
-        return Ok(if has_ipv6 { (Ipv6Addr::UNSPECIFIED, port).into() } else { (Ipv4Addr::UNSPECIFIED, port).into() });
-    }
-    let mut addresses = text.to_socket_addrs().map_err(|error| format!("{error}; {hint}"))?;
-    addresses.next().ok_or_else(|| format!("the host has no address; {hint}"))
+fn listen_address(text: &str) -> anyhow::Result<SocketAddr> {
+    let parts = if text.is_empty() { Some(("", "9090")) } else { text.rsplit_once(':') };
+    let parts = parts.and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    let (host, port) = parts.context("write it as :9090 or 127.0.0.1:9090")?;
+    parse::listen_address(host, port)
 }

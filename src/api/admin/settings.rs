@@ -1,6 +1,8 @@
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
+
+use crate::settings::parse;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Admin port")]
@@ -48,12 +50,9 @@ impl AdminSettings {
     fn addresses(&self) -> anyhow::Result<(SocketAddr, SocketAddr)> {
         let sendable = self.token().is_none_or(|token| token.bytes().all(|byte| matches!(byte, b' '..=b'~')));
         ensure!(sendable, "ADMIN_TOKEN must be printable ASCII, since it is sent in a header");
-        let host = match self.debug_host.trim_matches(['[', ']']) {
-            "" => "0.0.0.0",
-            host => host,
-        };
-        let asked = (host, self.debug_port).to_socket_addrs().ok().and_then(|mut found| found.next());
-        let asked = asked.with_context(|| format!("DEBUG_HOST {host:?} is neither an IP address nor a known host"))?;
+        // IPv4, so that a command finds the port on a machine without IPv6 too.
+        let host = if self.debug_host.is_empty() { "0.0.0.0" } else { &self.debug_host };
+        let asked = parse::listen_address(host, self.debug_port).context("DEBUG_HOST")?;
         let may_listen = asked.ip().is_loopback() || self.token().is_some();
         Ok((asked, if may_listen { asked } else { (Ipv4Addr::LOCALHOST, self.debug_port).into() }))
     }

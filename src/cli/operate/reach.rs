@@ -17,6 +17,7 @@ use crate::cli::table::printable;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter, LimiterSettings};
 use crate::rules::RuleSettings;
+use crate::settings::parse;
 use crate::store::redis::{Redis, RedisSettings};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,7 +27,7 @@ const MAX_ANSWER_BYTES: usize = 256 << 20;
 #[derive(clap::Args)]
 pub struct Reach {
     /// Ask the replica whose admin port is here, instead of the one on this host
-    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse::host_and_port)]
     replica: Option<String>,
     /// Ask no replica: work straight against Redis, with the rule files at hand
     #[arg(long, conflicts_with = "replica")]
@@ -117,11 +118,4 @@ impl Reach {
         }
         Ok(serde_json::to_value(operator.run(call).await?)?)
     }
-}
-
-/// Also takes the address as a browser shows it.
-fn parse_address(text: &str) -> Result<String, &'static str> {
-    let authority = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/').parse::<http::uri::Authority>();
-    let authority = authority.ok().filter(|authority| authority.port().is_some());
-    authority.map(|authority| authority.to_string()).ok_or("expected a host and a port, such as 127.0.0.1:6070")
 }

@@ -11,9 +11,10 @@ use prometheus::proto::Histogram;
 
 use super::mogrifier::Mogrifier;
 use super::{Ledger, RESPONSE_TIME, response_times, sanitize};
+use crate::settings::parse::given;
 use crate::telemetry::link::Link;
 use crate::telemetry::registry::Registry;
-use crate::telemetry::settings::{StatsdSettings, given};
+use crate::telemetry::settings::StatsdSettings;
 
 const IO_TIMEOUT: Duration = Duration::from_secs(2);
 /// What fits an Ethernet frame.

@@ -23,8 +23,9 @@ use tokio::runtime::Runtime;
 use self::logged::Logged;
 use self::spans::Spans;
 use super::instruments::SCOPE;
-use super::settings::{TracingSettings, given, variable};
+use super::settings::{TracingSettings, variable};
 use crate::limiter::Observer;
+use crate::settings::parse::given;
 
 pub struct Otlp {
     resource: Resource,

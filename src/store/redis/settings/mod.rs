@@ -12,7 +12,7 @@ use self::url::Location;
 use super::address::Address;
 use super::deployment::{Credentials, Deployment, Login, Topology};
 use super::tls::TlsFiles;
-use crate::settings::parse;
+use crate::settings::parse::{self, given};
 
 const REDIS_PORT: u16 = 6379;
 const SENTINEL_PORT: u16 = 26379;
@@ -66,11 +66,6 @@ pub struct RedisSettings {
     #[arg(long, env = "REDIS_TLS_SKIP_HOSTNAME_VERIFICATION", value_name = "BOOL", value_parser = parse::boolean,
         num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub redis_tls_skip_hostname_verification: Option<bool>,
-}
-
-/// Manifests often set a variable to nothing instead of leaving it out.
-fn given(setting: &Option<String>) -> Option<&str> {
-    setting.as_deref().filter(|text| !text.trim().is_empty())
 }
 
 fn first_set<const N: usize>(settings: [(&'static str, bool); N]) -> Option<&'static str> {
