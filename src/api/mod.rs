@@ -3,4 +3,5 @@
 pub mod admin;
 pub mod grpc;
 pub mod http;
+mod reply;
 pub mod wire;

@@ -45,11 +45,6 @@ impl Limiter {
     fn probes<'r>(&self, domain: &'r Domain, entries: &[Entry<'_>]) -> Vec<(Charge, Note<'r>)> {
         let matches = domain.lookup(entries, None);
         let policy = matches.on_failure.unwrap_or(self.engine.settings.on_failure);
-        let windows =
-            [(matches.rate_limit.and_then(|limit| limit.rule.as_ref()), false), (matches.trial_rate_limit, true)];
-        let enforced = matches.enforced.iter().map(|&rule| (rule, false, matches.cost));
-        let shadow = matches.shadow.iter().map(|&rule| (rule, true, matches.shadow_cost));
-        let windows = windows.into_iter().filter_map(|(rule, trial)| Some((rule?, trial, 1)));
         // Each asks what a request of one hit would need.
         let probe = |(rule, trial, cost): (&'r Rule, bool, u64)| {
             let need = if rule.limit.allows_debt() { 1 } else { cost as i64 };
@@ -57,7 +52,7 @@ impl Limiter {
                 Charge { take: 0, ..Charge::new(rule.key(entries, trial, &mut BytesMut::new()), rule.limit, need) };
             (charge, Note::new(rule, 0, policy, trial || rule.shadow))
         };
-        enforced.chain(windows).chain(shadow).map(probe).collect()
+        matches.reached().map(probe).collect()
     }
 
     fn home_of(&self, rule: &Rule) -> Option<&RedisStore> {

@@ -53,11 +53,7 @@ impl Domain {
         let mut tracer = Tracer { domain: self, entries, matches: &matches, nodes: Vec::new() };
         tracer.descend(&self.children, 0);
 
-        let reached = (matches.enforced.iter().map(|&rule| (rule, false, matches.cost)))
-            .chain(matches.rate_limit.and_then(|rate_limit| Some((rate_limit.rule.as_ref()?, false, 1))))
-            .chain(matches.shadow.iter().map(|&rule| (rule, true, matches.shadow_cost)))
-            .chain(matches.trial_rate_limit.map(|rule| (rule, true, 1)));
-        let buckets = reached.map(|(rule, trial, cost)| ReachedBucket {
+        let buckets = matches.reached().map(|(rule, trial, cost)| ReachedBucket {
             rule: &rule.id,
             limit: rule.describe(),
             enforced: !trial && !rule.shadow && self.mode == Mode::Enforce,

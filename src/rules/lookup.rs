@@ -34,6 +34,16 @@ pub struct Matches<'r> {
     pub names_slot: bool,
 }
 
+impl<'r> Matches<'r> {
+    /// Each rule with a bucket, whether that bucket is on trial, and what one hit costs there.
+    pub fn reached(&self) -> impl Iterator<Item = (&'r Rule, bool, u64)> {
+        (self.enforced.iter().map(|&rule| (rule, false, self.cost)))
+            .chain(self.rate_limit.and_then(|rate_limit| Some((rate_limit.rule.as_ref()?, false, 1))))
+            .chain(self.shadow.iter().map(|&rule| (rule, true, self.shadow_cost)))
+            .chain(self.trial_rate_limit.map(|rule| (rule, true, 1)))
+    }
+}
+
 impl Domain {
     /// `request_tenant` places the descriptor in a canary when it has no tenant entry of its own.
     pub fn lookup(&self, entries: &[Entry<'_>], request_tenant: Option<&[u8]>) -> Matches<'_> {

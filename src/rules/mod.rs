@@ -29,6 +29,7 @@ pub use explain::{Explanation, MatchedNode, ReachedBucket};
 pub use finding::{Finding, LoadError, Origin, Severity};
 pub use format::json_schema;
 pub use lookup::Matches;
+pub use period::UNITS;
 pub use reload::{LiveRules, ReloadReport};
 pub use rule::{RateLimit, Rule};
 pub use set::{Domain, RuleSet};

@@ -9,7 +9,7 @@ const HOUR: u64 = 60 * MINUTE;
 const DAY: u64 = 24 * HOUR;
 
 /// The units of a `rate_limit`.
-pub(super) const UNITS: [(&str, Period); 7] = [
+pub const UNITS: [(&str, Period); 7] = [
     ("second", Period::Micros(SECOND)),
     ("minute", Period::Micros(MINUTE)),
     ("hour", Period::Micros(HOUR)),

@@ -103,8 +103,8 @@ fn calls() -> Vec<Instrument> {
             // Zeros too, or the first failures would not show as an increase.
             let totals = s.counts.replica.totals();
             for fault in Fault::ALL {
-                for (policy, name) in POLICIES {
-                    let labels = [KeyValue::new("cause", fault.name()), KeyValue::new("policy", name)];
+                for policy in POLICIES {
+                    let labels = [KeyValue::new("cause", fault.name()), KeyValue::new("policy", policy.to_string())];
                     out.observe(totals[slot::failure(fault, policy)], &labels);
                 }
             }

@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use url::form_urlencoded;
 
+use super::Failure;
 use crate::fleet::{MAX_ROWS, Position};
 
 pub const DEFAULT_ROWS: usize = 10;
@@ -40,23 +41,6 @@ pub struct TargetEntry {
 pub struct Turn {
     pub domain: Option<String>,
     pub mode: Position,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Failure {
-    pub status: StatusCode,
-    pub message: String,
-}
-
-impl Failure {
-    pub(super) fn new(status: StatusCode, message: impl ToString) -> Failure {
-        Failure { status, message: message.to_string() }
-    }
-
-    pub(super) fn bad_request(message: impl ToString) -> Failure {
-        Failure::new(StatusCode::BAD_REQUEST, message)
-    }
 }
 
 impl Call {

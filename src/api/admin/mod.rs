@@ -13,14 +13,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{self, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 
-pub use self::call::{Call, DEFAULT_ROWS, Failure, Target, TargetEntry, Turn};
+pub use self::call::{Call, DEFAULT_ROWS, Target, TargetEntry, Turn};
 use self::guard::Guard;
 pub use self::operator::Operator;
 pub use self::settings::AdminSettings;
-use super::http::Response;
+use super::reply::{Failure, Response, json, respond, text};
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter};
 
@@ -62,8 +62,7 @@ impl Admin {
 
     pub async fn handle(&self, request: http::Request<Incoming>) -> Response {
         let mut response = self.route(request).await.unwrap_or_else(|failure| {
-            let mut response = json(&serde_json::json!({ "error": failure.message }));
-            *response.status_mut() = failure.status;
+            let mut response = failure.response();
             if failure.status == StatusCode::UNAUTHORIZED {
                 response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
             }
@@ -77,15 +76,15 @@ impl Admin {
         let (head, body) = request.into_parts();
         self.guard.check_host(&head)?;
         let asset = ASSETS.into_iter().find(|(path, ..)| *path == head.uri.path());
-        if let (&Method::GET | &Method::HEAD, Some((_, content_type, text))) = (&head.method, asset) {
-            return Ok(respond(content_type, text));
+        if let (&Method::GET | &Method::HEAD, Some((_, content_type, content))) = (&head.method, asset) {
+            return Ok(respond(StatusCode::OK, content_type, content));
         }
         self.guard.check_caller(&head)?;
         if head.method == Method::GET && head.uri.path() == "/rlconfig" {
-            return Ok(respond("text/plain; charset=utf-8", self.engine.rules.current().dump()));
+            return Ok(text(StatusCode::OK, self.engine.rules.current().dump()));
         }
         let call = Call::from_http(&head.method, &head.uri, &read(body).await?)?;
-        Ok(json(&self.operator.run(call).await?))
+        Ok(json(StatusCode::OK, &self.operator.run(call).await?))
     }
 }
 
@@ -99,14 +98,4 @@ async fn read(body: Incoming) -> Result<Bytes, Failure> {
         Ok(Err(_)) => Err(Failure::bad_request("the request's body broke off")),
         Err(_) => Err(Failure::new(StatusCode::REQUEST_TIMEOUT, format!("a body must arrive within {BODY_TIMEOUT:?}"))),
     }
-}
-
-fn json(value: &impl serde::Serialize) -> Response {
-    respond("application/json", serde_json::to_vec(value).expect("every key is a string"))
-}
-
-fn respond(content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
 }

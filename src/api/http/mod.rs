@@ -7,10 +7,8 @@ mod proto_json;
 
 use std::rc::Rc;
 
-use bytes::Bytes;
-use http::header::{ALLOW, CONTENT_TYPE};
+use http::header::ALLOW;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
-use http_body_util::Full;
 use hyper::body::Incoming;
 use opentelemetry::propagation::Extractor;
 
@@ -18,10 +16,10 @@ pub use intake::{Intake, IntakeError};
 pub use metrics::Metrics;
 
 use super::grpc::Health;
+use super::reply::{Failure, json, respond};
+pub use super::reply::{Response, text};
 use super::wire::ResponseSettings;
 use crate::limiter::{Answer, InvalidRequest, Limiter, Rejection, Verdict};
-
-pub type Response = http::Response<Full<Bytes>>;
 
 /// One thread's HTTP front end.
 pub struct HttpApi {
@@ -34,9 +32,9 @@ pub struct HttpApi {
 
 impl HttpApi {
     pub async fn handle(&self, request: http::Request<Incoming>) -> Response {
-        self.route(request).await.unwrap_or_else(|Failure(status, error)| {
-            let mut response = json(status, &serde_json::json!({ "error": error }));
-            if status == StatusCode::METHOD_NOT_ALLOWED {
+        self.route(request).await.unwrap_or_else(|failure| {
+            let mut response = failure.response();
+            if failure.status == StatusCode::METHOD_NOT_ALLOWED {
                 response.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
             }
             response
@@ -52,7 +50,7 @@ impl HttpApi {
                 let (body, _held) = self.intake.read(body, 0).await.inspect_err(shed)?;
                 check::answer(&self.limiter, &body, &carrier).await
             }
-            "/v1/check" => Err(Failure(StatusCode::METHOD_NOT_ALLOWED, "send the check with POST".into())),
+            "/v1/check" => Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, "send the check with POST")),
             // envoyproxy/ratelimit takes any method here.
             "/json" => {
                 let (body, _held) = self.intake.read(body, 0).await.inspect_err(shed)?;
@@ -61,19 +59,8 @@ impl HttpApi {
             "/healthcheck" if self.health.is_serving() => Ok(text(StatusCode::OK, "OK")),
             "/healthcheck" => Ok(text(StatusCode::INTERNAL_SERVER_ERROR, "shutting down")),
             "/metrics" => Ok(self.metrics.respond().await),
-            _ => {
-                Err(Failure(StatusCode::NOT_FOUND, "the paths are /v1/check, /json, /healthcheck and /metrics".into()))
-            }
+            _ => Err(Failure::new(StatusCode::NOT_FOUND, "the paths are /v1/check, /json, /healthcheck and /metrics")),
         }
-    }
-}
-
-/// Why a request got no decision.
-struct Failure(StatusCode, String);
-
-impl Failure {
-    fn bad_request(cause: impl ToString) -> Failure {
-        Failure(StatusCode::BAD_REQUEST, cause.to_string())
     }
 }
 
@@ -91,7 +78,7 @@ impl From<IntakeError> for Failure {
             IntakeError::TooSlow(_) => StatusCode::REQUEST_TIMEOUT,
             IntakeError::Broken => StatusCode::BAD_REQUEST,
         };
-        Failure(status, error.to_string())
+        Failure::new(status, error)
     }
 }
 
@@ -99,7 +86,7 @@ fn status_of(answer: &Answer<'_>) -> Result<StatusCode, Failure> {
     match answer.verdict {
         Verdict::Allowed => Ok(StatusCode::OK),
         Verdict::Refused => Ok(StatusCode::TOO_MANY_REQUESTS),
-        Verdict::Unavailable(fault) => Err(Failure(StatusCode::SERVICE_UNAVAILABLE, fault.to_string())),
+        Verdict::Unavailable(fault) => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, fault)),
     }
 }
 
@@ -110,23 +97,6 @@ fn parse<'a, T: serde::Deserialize<'a>>(limiter: &Limiter, body: &'a [u8], examp
         limiter.reject(Rejection::Malformed);
         Failure::bad_request(format!("{error}; send JSON such as {example}"))
     })
-}
-
-pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
-    respond(status, "text/plain; charset=utf-8", body)
-}
-
-fn json(status: StatusCode, value: &impl serde::Serialize) -> Response {
-    let mut body = serde_json::to_vec(value).expect("every key is a string");
-    body.push(b'\n');
-    respond(status, "application/json", body)
-}
-
-fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
 }
 
 /// A call's headers, in which a tracer finds the caller's span.

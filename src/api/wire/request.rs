@@ -5,19 +5,21 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 
 use crate::bucket::Period;
 use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
-use crate::rules::Entry;
+use crate::rules::{self, Entry};
 
-const SECOND: u64 = 1_000_000;
-
-pub(super) const UNITS: [(Unit, Period); 7] = [
-    (Unit::Second, Period::Micros(SECOND)),
-    (Unit::Minute, Period::Micros(60 * SECOND)),
-    (Unit::Hour, Period::Micros(3600 * SECOND)),
-    (Unit::Day, Period::Micros(86_400 * SECOND)),
-    (Unit::Week, Period::Micros(7 * 86_400 * SECOND)),
-    (Unit::Month, Period::Months(1)),
-    (Unit::Year, Period::Months(12)),
-];
+/// The units of rule files, under Envoy's numbers.
+pub(super) const UNITS: [(Unit, Period); 7] = {
+    let [second, minute, hour, day, week, month, year] = rules::UNITS;
+    [
+        (Unit::Second, second.1),
+        (Unit::Minute, minute.1),
+        (Unit::Hour, hour.1),
+        (Unit::Day, day.1),
+        (Unit::Week, week.1),
+        (Unit::Month, month.1),
+        (Unit::Year, year.1),
+    ]
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {

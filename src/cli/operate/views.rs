@@ -10,7 +10,6 @@ use crate::api::admin::reports::{
 };
 use crate::cli::table::{printable, render};
 use crate::fleet::{Position, ReplicaReport, Spread};
-use crate::rules::Mode;
 use crate::store::redis::NodeReport;
 
 /// The exit code of a command that ran. 1 is a failure to run, and 2 a mistake in the arguments.
@@ -107,16 +106,11 @@ fn domain_section(domain: &DomainStatus) -> String {
             (replica.open_breakers > 0, "Redis failing"),
         ];
         let faults: Vec<_> = faults.into_iter().filter_map(|(present, name)| present.then_some(name)).collect();
-        let mode = match replica.mode {
-            Mode::Enforce => "enforce",
-            Mode::Shadow => "shadow",
-            Mode::Off => "off",
-        };
         vec![
             replica.id.clone(),
             replica.version.to_string(),
             replica.digest.chars().take(8).collect(),
-            mode.into(),
+            replica.mode.to_string(),
             span(replica.uptime_seconds),
             replica.release.clone(),
             if faults.is_empty() { "ok".into() } else { faults.join(", ") },

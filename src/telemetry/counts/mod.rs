@@ -25,13 +25,7 @@ pub const MAX_DOMAINS: usize = 1000;
 /// A request value that has been quiet this long gives up its row, if others are waiting for one.
 const VALUE_IDLE_TIME: Duration = Duration::from_secs(3600);
 
-pub const POLICIES: [(Policy, &str); 5] = [
-    (Policy::Local, "local"),
-    (Policy::Share, "share"),
-    (Policy::Allow, "allow"),
-    (Policy::Deny, "deny"),
-    (Policy::Error, "error"),
-];
+pub const POLICIES: [Policy; 5] = [Policy::Local, Policy::Share, Policy::Allow, Policy::Deny, Policy::Error];
 
 /// Where each count is in its row. Rows of domains, rules and values all start with one for each outcome.
 pub mod slot {

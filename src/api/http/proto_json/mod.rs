@@ -27,6 +27,6 @@ pub(super) async fn answer(
     let status = status_of(&answer)?;
     // By way of protobuf, so that what an answer holds is decided in one place.
     let message = RateLimitResponse::decode(wire::encode(&request, &answer, settings))
-        .map_err(|error| Failure(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+        .map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
     Ok(json(status, &response::to_json(message)))
 }

@@ -1,0 +1,47 @@
+//! Responses and errors, for the HTTP port and the admin port.
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, StatusCode};
+use http_body_util::Full;
+
+pub type Response = http::Response<Full<Bytes>>;
+
+/// Why a request was not served.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub status: StatusCode,
+    message: String,
+}
+
+impl Failure {
+    pub(super) fn new(status: StatusCode, message: impl ToString) -> Failure {
+        Failure { status, message: message.to_string() }
+    }
+
+    pub(super) fn bad_request(message: impl ToString) -> Failure {
+        Failure::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(super) fn response(&self) -> Response {
+        json(self.status, &serde_json::json!({ "error": self.message }))
+    }
+}
+
+pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
+    respond(status, "text/plain; charset=utf-8", body)
+}
+
+pub fn json(status: StatusCode, value: &impl serde::Serialize) -> Response {
+    let mut body = serde_json::to_vec(value).expect("every key is a string");
+    body.push(b'\n');
+    respond(status, "application/json", body)
+}
+
+pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
