@@ -1,4 +1,4 @@
-FROM docker.io/library/rust:1-bookworm AS build
+FROM rust:1-bookworm AS build
 WORKDIR /src
 COPY . .
 # Manifests written for envoyproxy/ratelimit run /bin/ratelimit.

@@ -17,7 +17,6 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     };
     rules.dump();
     for domain in rules.domains() {
-        assert!(domain.rules().all(|rule| rule.index < rules.rule_count()));
         for entries in [&ENTRIES[..], &ENTRIES[..1], &ENTRIES[..2], &ENTRIES[2..]] {
             let matches = domain.lookup(entries, None);
             let key = |rule: &&tidegate::rules::Rule| rule.key(entries, false, &mut BytesMut::new());

@@ -21,7 +21,6 @@ use crate::bucket::{Algorithm, Key, Limit, Period};
 pub struct RuleSet {
     domains: Vec<Domain>,
     by_name: Table<usize>,
-    rule_count: usize,
     key_prefix: String,
     warnings: Vec<Finding>,
 }
@@ -49,10 +48,6 @@ pub struct Domain {
 }
 
 impl RuleSet {
-    pub fn load(settings: &RuleSettings, capabilities: Capabilities) -> Result<RuleSet, LoadError> {
-        RuleSet::build(&settings.location().read()?, settings, capabilities, Manifests::Refuse)
-    }
-
     /// Loads for review, away from the service: with every capability, and from ConfigMap manifests too.
     pub fn review(settings: &RuleSettings) -> Result<RuleSet, LoadError> {
         let location = settings.location();
@@ -89,7 +84,7 @@ impl RuleSet {
             }
         }
         let by_name = domains.iter().map(|domain| (domain.name.as_bytes().into(), domain.index)).collect();
-        Ok(RuleSet { domains, by_name, rule_count, key_prefix, warnings })
+        Ok(RuleSet { domains, by_name, key_prefix, warnings })
     }
 
     #[inline]
@@ -113,11 +108,6 @@ impl RuleSet {
                 self.domain(name.as_bytes()).ok_or_else(|| format!("unknown domain; the rules have: {}", choices()))
             }
         }
-    }
-
-    /// One more than the highest `Rule::index`.
-    pub fn rule_count(&self) -> usize {
-        self.rule_count
     }
 
     /// `CACHE_KEY_PREFIX` followed by `rl:`.

@@ -64,7 +64,7 @@ domain: a";
     let ids: Vec<_> = b.rules().map(|rule| rule.id.as_str()).collect();
     assert_eq!((&*a.name, ids), ("a", vec!["k=x:tb/1s", "k=y:tb/1s", "j:tb/1s"]));
     let indexes: Vec<_> = [&a.override_rule].into_iter().chain(b.rules()).map(|rule| rule.index).collect();
-    assert_eq!((indexes, rules.rule_count()), (vec![0, 1, 2, 3], 5));
+    assert_eq!(indexes, [0, 1, 2, 3]);
 }
 
 #[test]
