@@ -143,8 +143,8 @@ impl Bucket {
                 used -= self.least;
                 2 * micros - now % micros
             }
-            Shape::Log { micros } => self.log.back().map_or(0, |&(taken_at, _)| taken_at + micros - extra),
-            Shape::Pool { micros } => micros,
+            Shape::Log { .. } if used == 0 => 0,
+            Shape::Log { micros } | Shape::Pool { micros } => micros,
         };
         (Stored { stamp: self.stamp, used, written_at: now, extra }, lifetime.min(LONGEST_MICROS))
     }

@@ -21,7 +21,7 @@ pub struct LimiterSettings {
     pub on_failure: Policy,
 
     /// The longest wait for Redis; three quarters of a call's grpc-timeout, if that is less
-    #[arg(long, env = "STORE_TIMEOUT", value_name = "DURATION", value_parser = parse::duration, default_value = "100ms")]
+    #[arg(long, env = "STORE_TIMEOUT", value_name = "DURATION", value_parser = parse::timeout, default_value = "100ms")]
     pub store_timeout: Duration,
 
     /// The most buckets held in memory, at under 100 bytes each; past it, those nearest to full are dropped

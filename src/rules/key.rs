@@ -2,6 +2,7 @@
 //!
 //! Every separator is escaped inside the parts, so two buckets never share a key.
 
+use std::cell::RefCell;
 use std::fmt::Write;
 
 use bytes::BytesMut;
@@ -13,6 +14,7 @@ use super::{Entry, period};
 use crate::bucket::{Algorithm, Key, Limit, Period};
 
 const MAX_PLAIN_BYTES: usize = 64;
+const MAX_REMEMBERED_BYTES: usize = 64 << 10;
 /// Ends the key of a trial that would otherwise touch another limit's bucket.
 pub(super) const TRIAL_SUFFIX: &str = "!shadow";
 /// Stands for an empty tenant or entry key. No escaped text is a lone `%`.
@@ -29,8 +31,10 @@ pub(super) fn prefix(cache_key_prefix: &str) -> String {
 
 /// `#` and the first 128 bits of the SHA-256.
 pub(super) fn hashed(value: &[u8]) -> String {
+    let digits = Sha256::digest(value).into_iter().take(16).flat_map(|byte| [byte >> 4, byte & 15]);
     let mut text = String::with_capacity(33);
-    write_hash(value, &mut |piece| text.push_str(piece));
+    text.push('#');
+    text.extend(digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])));
     text
 }
 
@@ -51,11 +55,24 @@ fn write_part(value: &[u8], redact: bool, mut write: impl FnMut(&str)) {
 }
 
 fn write_hash(value: &[u8], write: &mut impl FnMut(&str)) {
-    let mut text = [b'#'; 33];
-    for (digits, byte) in text[1..].chunks_exact_mut(2).zip(Sha256::digest(value)) {
-        digits.copy_from_slice(&[byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
+    thread_local! {
+        /// The last two values and their hashes, newest first: a tenant stands in every key of its request.
+        static RECENT: RefCell<[(Vec<u8>, String); 2]> = RefCell::default();
     }
-    write(&String::from_utf8_lossy(&text));
+    if value.is_empty() || value.len() > MAX_REMEMBERED_BYTES {
+        return write(&hashed(value));
+    }
+    RECENT.with_borrow_mut(|recent| {
+        if recent[0].0 != value {
+            recent.swap(0, 1);
+        }
+        let (known, text) = &mut recent[0];
+        if known != value {
+            value.clone_into(known);
+            *text = hashed(value);
+        }
+        write(text);
+    });
 }
 
 /// The last segment for an item of `limits`. It has no count in it, so that an edited limit keeps its state.

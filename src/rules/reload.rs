@@ -48,10 +48,10 @@ impl LiveRules {
         let location = settings.location();
         let stamp = location.stamp();
         let sources = location.read()?;
-        let rules = RuleSet::build(&sources, settings, capabilities, Manifests::Refuse)?;
         if sources.is_empty() {
-            tracing::warn!(path = %location.path.display(), "no rule files yet, so nothing is limited");
+            return Err(no_files(&location));
         }
+        let rules = RuleSet::build(&sources, settings, capabilities, Manifests::Refuse)?;
         log_loaded(&rules);
         let live = LiveRules::fixed(rules);
         let origin = Origin::whole(&location.path);

@@ -79,7 +79,7 @@ pub(super) const VARIABLES: &[(&str, Effect)] = &[
     ("REDIS_PERSECOND REDIS_PERSECOND_*", Effect::None("limits of every period live in REDIS_URL")),
     ("LOCAL_CACHE_SIZE_IN_BYTES", Effect::None("calls for a hot bucket share one script run, and need no cache")),
     ("EXPIRATION_JITTER_MAX_SECONDS", Effect::None("a key expires when its bucket is full again")),
-    ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", Effect::None("a refused request always spends nothing")),
+    ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", Effect::None("a refused request of one hit spends nothing already")),
     (
         "LIMIT_PER_UNIT_HEADERS_ENABLED LIMIT_REQUEST_*",
         Effect::None("the only limit headers are those of LIMIT_RESPONSE_HEADERS_ENABLED"),

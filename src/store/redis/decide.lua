@@ -148,7 +148,8 @@ while args[at] do
 
       if log then
         if take > 0 then
-          log = log .. pack('<dd', first, slot):rep(take < MAX_ENTRIES and take or MAX_ENTRIES)
+          local entry = pack('<dd', first, slot)
+          log = log .. (take == 1 and entry or entry:rep(math.min(take, MAX_ENTRIES)))
           if #log > MAX_ENTRIES * ENTRY then log = log:sub(-MAX_ENTRIES * ENTRY) end
           bucket[4] = true
         elseif take < 0 and slot > 0 then
@@ -211,8 +212,8 @@ for k = 1, count do
       lifetime, used = shape == WINDOW and extra - now or 2 * a - now % a, used - bucket[3]
       -- Windows end together, and Redis stalls when millions of keys expire in one second.
       lifetime = lifetime + now % 1000 * (a < 3e9 and a or 3e9) / 1e4
-    elseif shape == LOG then
-      lifetime = used > 0 and read('<d', log, #log - ENTRY + 1) + a - extra or 0
+    elseif shape == LOG and used == 0 then
+      lifetime = 0
     end
     -- The margin is short, since keys that linger crowd Redis's caches, and coarse, since formatting is slow.
     lifetime = lifetime >= 0 and lifetime < LONGEST and lifetime or LONGEST

@@ -121,7 +121,8 @@ impl Session {
                 scripts.push(Script::new(own.len(), self.link.send(self.command(own, &mut batch))));
                 rest = others;
             }
-            if let Some(lookup) = self.reaper.as_ref().and_then(|reaper| reaper.borrow_mut().command(sent)) {
+            if let Some(keys) = self.reaper.as_ref().and_then(|reaper| reaper.borrow_mut().expired(sent)) {
+                let lookup = keys.into_iter().fold(Command::new("EXISTS"), Command::arg);
                 scripts.push(Script::new(0, self.link.send(lookup)));
             }
             // The first poll is what sends a command.

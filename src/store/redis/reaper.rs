@@ -9,7 +9,6 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::link::Command;
 use super::script::expiry_millis;
 use crate::bucket::{Charge, Reading, Shape};
 
@@ -46,7 +45,8 @@ impl Reaper {
         }
     }
 
-    pub fn command(&mut self, now: Instant) -> Option<Command> {
+    /// The next keys to look up.
+    pub fn expired(&mut self, now: Instant) -> Option<Vec<Bytes>> {
         let now = self.millis(now);
         while let Some(mut due) = self.expiring.first_entry().filter(|due| *due.key() <= now) {
             self.expired.append(due.get_mut());
@@ -54,10 +54,41 @@ impl Reaper {
         }
         let count = Some(self.expired.len().min(KEYS_A_COMMAND.end)).filter(|&count| count >= KEYS_A_COMMAND.start)?;
         self.held -= count;
-        Some(self.expired.drain(self.expired.len() - count..).fold(Command::new("EXISTS"), Command::arg))
+        Some(self.expired.split_off(self.expired.len() - count))
     }
 
     fn millis(&self, instant: Instant) -> u64 {
         instant.duration_since(self.epoch).as_millis() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::bucket::{Algorithm, Key, Limit, Period};
+
+    fn note(reaper: &mut Reaper, keys: usize, count_a_minute: u64, now: Instant) {
+        let limit = Limit::new(Algorithm::TokenBucket, count_a_minute, Period::Micros(60_000_000), None);
+        let (charge, reading) =
+            (Charge::new(Key::from("key"), limit, 1), Reading { taken: 1, used: 1, ..Reading::default() });
+        reaper.note(std::iter::repeat_n((&charge, &reading), keys), now);
+    }
+
+    #[test]
+    fn short_lived_keys_come_up_once_expired_and_a_few_at_a_time() {
+        let (mut reaper, now) = (Reaper::new(), Instant::now());
+        note(&mut reaper, 400, 1000, now);
+        note(&mut reaper, 400, 1, now);
+        let mut count_at = |millis| reaper.expired(now + Duration::from_millis(millis)).map(|keys| keys.len());
+        assert_eq!([150, 153, 153, 100_000].map(&mut count_at), [None, Some(256), Some(144), None]);
+    }
+
+    #[test]
+    fn it_holds_a_bounded_number_of_keys() {
+        let (mut reaper, now) = (Reaper::new(), Instant::now());
+        note(&mut reaper, MAX_KEYS + 1000, 1000, now);
+        assert_eq!(std::iter::from_fn(|| reaper.expired(now + Duration::from_secs(1))).flatten().count(), MAX_KEYS);
     }
 }

@@ -103,7 +103,7 @@ impl Batch {
 }
 
 /// The expiry that the script gives a bucket which is full again after `micros`.
-pub(super) fn expiry_millis(micros: f64) -> u64 {
+pub fn expiry_millis(micros: f64) -> u64 {
     micros as u64 / 50_000 * 50 + 100
 }
 

@@ -59,7 +59,10 @@ fn a_closed_pipe_ends_a_command_quietly() {
 fn a_failed_start_is_one_message_that_names_the_cause() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
+    let empty = tempfile::tempdir().unwrap();
     let cases = [
+        (Tidegate::with_rules_at(empty.path()), "no rule files".into()),
+        (service().env("STORE_TIMEOUT", "0"), "STORE_TIMEOUT".into()),
         (service().env("GRPC_PORT", &port), format!("the grpc listener cannot use 127.0.0.1:{port}")),
         (service().env("PORT", "eighty"), "'eighty' for 'PORT'".into()),
         (service().env("THREADS", "0"), "THREADS".into()),

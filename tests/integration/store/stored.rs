@@ -4,6 +4,7 @@ use bytes::Bytes;
 use tidegate::bucket::Algorithm::{self, *};
 use tidegate::bucket::{Charge, Limit, Period};
 use tidegate::store::redis::Value;
+use tidegate::store::redis::script::expiry_millis;
 
 use super::twins::{SECOND, START, Twins, alone, key};
 
@@ -79,4 +80,16 @@ fn a_refusal_writes_nothing() {
 
     assert!(!twins.charge(&charge(TokenBucket, 1), START + SECOND).had_room);
     assert_eq!(twins.server.calls("psetex"), 1);
+}
+
+#[test]
+fn a_token_bucket_expires_when_the_service_expects() {
+    let twins = Twins::new(false);
+    for (tokens, millis) in [(1, 100), (49, 100), (50, 150), (1000, 1100)] {
+        let charge =
+            Charge::new(key(tokens), Limit::new(TokenBucket, 1000, Period::Micros(SECOND as u64), None), tokens);
+        twins.charge(&charge, START);
+        let expires: i64 = twins.server.command(&["HGET", "expiries", &charge.key.to_string()]).text().parse().unwrap();
+        assert_eq!(((expires - START) / 1000, expiry_millis(tokens as f64 * 1000.0) as i64), (millis, millis));
+    }
 }
