@@ -9,6 +9,8 @@ use hashbrown::{HashMap, HashTable};
 use super::MemoryStats;
 use crate::bucket::{Bucket, Limit, Log, Outcome, RECORD_SECONDS, Shape, Stored};
 
+const LARGE_TABLE_BYTES: usize = 128 << 10;
+
 /// A key's hash. 96 bits tell buckets apart within a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name {
@@ -245,6 +247,11 @@ impl Shard {
         for entry in self.entries.drain() {
             rebuilt.insert_unique(entry.hash, entry, |entry| entry.hash);
         }
-        self.entries = rebuilt;
+        let freed = std::mem::replace(&mut self.entries, rebuilt).allocation_size();
+        if freed >= LARGE_TABLE_BYTES {
+            // Shards grow and shrink together. The allocator would hand all their old tables back to the system in
+            // one go, a second later, and stall a core for tens of milliseconds.
+            mimalloc::collect(true);
+        }
     }
 }

@@ -16,8 +16,8 @@ use crate::bucket::{Charge, Reading, Shape};
 const LONGEST_MILLIS: u64 = 2000;
 /// Past this, keys are left to Redis.
 const MAX_KEYS: usize = 65_536;
-/// Fewer are not worth a command, and more would be a stall of their own.
-const KEYS_A_COMMAND: std::ops::Range<usize> = 48..256;
+/// Fewer are not worth a command, and more would be a stall of their own. It must outpace the fullest script.
+const KEYS_A_COMMAND: std::ops::Range<usize> = 48..1024;
 
 pub struct Reaper {
     epoch: Instant,
@@ -79,10 +79,10 @@ mod tests {
     #[test]
     fn short_lived_keys_come_up_once_expired_and_a_few_at_a_time() {
         let (mut reaper, now) = (Reaper::new(), Instant::now());
-        note(&mut reaper, 400, 1000, now);
+        note(&mut reaper, 1200, 1000, now);
         note(&mut reaper, 400, 1, now);
         let mut count_at = |millis| reaper.expired(now + Duration::from_millis(millis)).map(|keys| keys.len());
-        assert_eq!([150, 153, 153, 100_000].map(&mut count_at), [None, Some(256), Some(144), None]);
+        assert_eq!([150, 153, 153, 100_000].map(&mut count_at), [None, Some(1024), Some(176), None]);
     }
 
     #[test]
