@@ -144,6 +144,8 @@ static_resources:
           no_traffic_interval: 1s
           unhealthy_threshold: 1
           healthy_threshold: 1
+      # By default Envoy holds a health change back for a second, and may send only to a replica that has just left.
+      common_lb_config: {update_merge_window: 0s}
       # A call past one of these fails without being sent, and the defaults are 1,024 and 3.
       circuit_breakers:
         thresholds: [{max_requests: 16384, max_pending_requests: 16384, max_retries: 1024}]
