@@ -34,6 +34,11 @@ impl Controls {
         self.replicas.load().get(domain).map_or(1, |&count| count.max(1))
     }
 
+    /// The replicas that draw on one bucket. Other regions are taken to be as large as this one.
+    pub(super) fn sharers(&self, domain: &str, global: bool) -> u32 {
+        self.replicas(domain) * if global { self.regions(domain) } else { 1 }
+    }
+
     pub fn set_regions(&self, regions: HashMap<String, u32>) {
         self.regions.store(Arc::new(regions));
     }

@@ -1,7 +1,7 @@
 //! Has each charge decided where its bucket lives.
 //!
 //! Nearly every request is one atomic decision. One that spans Cluster slots, leases or regions is decided in parts,
-//! and the parts that took tokens give them back if another refuses: it may briefly under-admit, never over-admit.
+//! and the parts that took tokens give them back if another refuses. docs/accuracy.md bounds the error.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -20,8 +20,10 @@ use crate::store::Fault;
 use crate::store::memory::system_clock;
 use crate::store::redis::{Deadline, Lapse, RedisStore};
 
-/// How long work that no caller waits for may take.
-pub(super) const BACKGROUND_PATIENCE: Duration = Duration::from_secs(1);
+/// When to give up on work that no caller waits for.
+pub(super) fn background_deadline() -> Instant {
+    Instant::now() + Duration::from_secs(1)
+}
 
 /// Where a charge's bucket lives, and what answers if that fails.
 #[derive(Clone, Copy)]
@@ -235,7 +237,7 @@ impl Limiter {
     /// Sends a decision whose outcome nobody waits for.
     pub(super) fn tell(&self, redis: Option<&RedisStore>, decision: Decision, lapse: Lapse) {
         if let Some(redis) = redis {
-            let deadline = Deadline { wait_until: Instant::now() + BACKGROUND_PATIENCE, lapse };
+            let deadline = Deadline { wait_until: background_deadline(), lapse };
             self.in_background(redis.decide(Rc::new(decision), deadline));
         }
     }

@@ -49,8 +49,7 @@ impl Limiter {
         let charges = undecided.map(|(&(at, route, _), _)| {
             let mut charge = decision.charges[at].clone();
             if route.policy == Policy::Share {
-                let regions = if route.global { self.engine.controls.regions(domain) } else { 1 };
-                charge.limit = charge.limit.share(self.engine.controls.replicas(domain) * regions, charge.need);
+                charge.limit = charge.limit.share(self.engine.controls.sharers(domain, route.global), charge.need);
             }
             if (refused || admission.stops(charge.role)) && charge.taking != Taking::Always {
                 charge.take = 0;

@@ -8,7 +8,7 @@ use super::ledger::Step;
 use super::{Holding, LeaseStats, LeaseTier};
 use crate::bucket::{Charge, Decision, Taking};
 use crate::limiter::Limiter;
-use crate::limiter::dispatch::BACKGROUND_PATIENCE;
+use crate::limiter::dispatch::background_deadline;
 use crate::limiter::standing::Standing;
 use crate::rules::Policy;
 use crate::store::redis::RedisStore;
@@ -27,7 +27,7 @@ impl Keeper {
         let leases = self.limiter.engine.leases(self.tier);
         let mut closing = self.limiter.closing.subscribe();
         loop {
-            let (started, holders) = (Instant::now(), self.limiter.holders(self.global, &self.domain));
+            let (started, holders) = (Instant::now(), self.limiter.engine.controls.sharers(&self.domain, self.global));
             let step = match self.holding.ledger.lock() {
                 mut ledger if *closing.borrow() => ledger.close(),
                 mut ledger => ledger.next_step(holders, leases.time(started)),
@@ -69,7 +69,7 @@ impl Keeper {
         let lease = Charge { need: 1, taking: Taking::UpTo, ..self.charge(tokens) };
         if self.draws_on_pool() {
             // Under `deny` a draw takes from the region's pool or from nowhere.
-            let drawn = self.limiter.draw_global(lease, None, Policy::Deny, &self.domain, deadline());
+            let drawn = self.limiter.draw_global(lease, None, Policy::Deny, &self.domain, background_deadline());
             return Box::pin(drawn).await.ok().filter(|standing| standing.failure.is_none());
         }
         let debt = (owed > 0).then(|| self.charge(0).refund(-owed));
@@ -114,14 +114,10 @@ impl Keeper {
 
     /// How the last of `charges` fared.
     async fn send(&self, redis: Option<&RedisStore>, charges: Vec<Charge>) -> Option<Standing> {
-        self.limiter.ask(redis?, Rc::new(Decision { charges, record: None }), deadline()).await.ok()?.pop()
+        self.limiter.ask(redis?, Rc::new(Decision { charges, record: None }), background_deadline()).await.ok()?.pop()
     }
 
     fn settle(&self, stats: LeaseStats) {
         self.limiter.engine.leases(self.tier).settle(&self.holding, stats);
     }
-}
-
-fn deadline() -> Instant {
-    Instant::now() + BACKGROUND_PATIENCE
 }

@@ -46,7 +46,7 @@ impl Limiter {
         deadline: Instant,
     ) -> Result<Standing, Fault> {
         let leases = self.engine.leases(LeaseTier::Replica);
-        if let Some(holding) = leases.find(&charge).filter(|_| route.renewing) {
+        if let Some(holding) = route.renewing.then(|| leases.find(&charge)).flatten() {
             let attempt = || spend_from(&holding, &mut holding.ledger.lock(), &charge, leases.time(Instant::now()));
             let renewed = holding.renewed.notified();
             let mut attempted = attempt();
@@ -184,7 +184,7 @@ impl Limiter {
     fn holding(&self, tier: LeaseTier, charge: &Charge, global: bool, domain: &str, now: i64) -> Option<Arc<Holding>> {
         let leases = self.engine.leases(tier);
         leases.find(charge).or_else(|| {
-            let Some(holding) = leases.open(charge, self.holders(global, domain), now) else {
+            let Some(holding) = leases.open(charge, self.engine.controls.sharers(domain, global), now) else {
                 return leases.find(charge);
             };
             self.in_background(
@@ -192,12 +192,6 @@ impl Limiter {
             );
             Some(holding)
         })
-    }
-
-    /// How many leases may be open on one bucket. Other regions are taken to be as large as this one.
-    pub(super) fn holders(&self, global: bool, domain: &str) -> u32 {
-        let controls = &self.engine.controls;
-        controls.replicas(domain) * if global { controls.regions(domain) } else { 1 }
     }
 }
 
