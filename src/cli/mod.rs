@@ -46,8 +46,7 @@ enum Command {
 pub fn run() -> ExitCode {
     end_quietly_when_stdout_closes();
     // It fails only if a provider is installed already.
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 
     let command = parse(with_command(std::env::args_os())).unwrap_or_else(|error| error.exit());
     command.run().unwrap_or_else(|error| {

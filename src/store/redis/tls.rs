@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, WebPkiServerVerifier, verify_server_name};
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
@@ -61,9 +61,8 @@ impl TlsFiles<'_> {
     }
 }
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
 fn provider() -> CryptoProvider {
-    ring::default_provider()
+    aws_lc_rs::default_provider()
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {

@@ -41,11 +41,10 @@ fn with_tls(folder: &Path) -> TidegateBuilder {
     builder.env("GRPC_SERVER_TLS_KEY", folder.join("tls.key"))
 }
 
-#[expect(deprecated, reason = "ring is the provider that the product is built with")]
 fn is_served(server: &Tidegate, trusted: &Authority, identity: Option<Identity>) -> bool {
     let mut roots = RootCertStore::empty();
     roots.add(trusted.0.der().clone()).unwrap();
-    let config = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    let config = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
     let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
     let mut config = match identity {
         None => config.with_no_client_auth(),

@@ -45,8 +45,7 @@ impl Collector {
     /// Also returns its certificate, in PEM.
     pub fn start_with_tls() -> (Collector, String) {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-        #[allow(deprecated, reason = "ring is the only provider that is built")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let config = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let (chain, key) =
             (vec![identity.cert.der().clone()], identity.signing_key.serialize_der().try_into().unwrap());
