@@ -6,6 +6,7 @@
 pub mod api;
 pub mod bucket;
 pub mod cli;
+pub mod clock;
 pub mod fleet;
 pub mod limiter;
 pub mod load;

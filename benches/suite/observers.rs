@@ -4,10 +4,13 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
+use tidegate::clock::Clock;
 use tidegate::fleet::Fleet;
 use tidegate::limiter::{Descriptor, Engine, Limiter, Request, Verdict};
 use tidegate::rules::Entry;
+use tidegate::rules::{Capabilities, LiveRules};
 use tidegate::settings::Settings;
+use tidegate::store::Stores;
 use tidegate::telemetry::Telemetry;
 
 use crate::output::{judged, line, median};
@@ -47,7 +50,8 @@ fn time_decisions(bench: &Bench) -> anyhow::Result<Vec<[f64; 2]>> {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("rules.yaml"), rules::ordinary())?;
     let Serve { settings } = Serve::try_parse_from(["serve", "--rules", folder.path().to_str().context("not UTF-8")?])?;
-    let engine = Engine::start(settings.limiter, &settings.rules, None)?;
+    let rules = LiveRules::watch(&settings.rules, Capabilities::ALL)?;
+    let engine = Engine::new(settings.limiter, rules, Stores::embedded(Clock::system()));
     let fleet = Fleet::new(engine.clone());
     let telemetry = Telemetry::start(&settings.telemetry, engine.clone(), fleet.clone())?;
     tokio::runtime::LocalRuntime::new()?.block_on(async {

@@ -9,7 +9,7 @@ pub const RECORD_SECONDS: i64 = 60;
 #[derive(Clone, Debug, Default)]
 pub struct Decision {
     pub charges: Vec<Charge>,
-    pub record: Option<Record>,
+    pub record: Option<IdempotencyRecord>,
 }
 
 /// The one primitive of every algorithm and every kind of cost.
@@ -68,17 +68,17 @@ pub enum Role {
     Quota,
     /// It refuses nothing, but stops the other shadow charges, as it would if they were all enforced.
     Shadow,
-    /// It only goes uncharged.
-    Alone,
+    /// It never refuses the request. With no room, only this charge is skipped.
+    Advisory,
 }
 
 /// Makes a decision idempotent. The key is in the same slot as the charges.
 #[derive(Clone, Debug)]
-pub enum Record {
+pub enum IdempotencyRecord {
     /// If the key exists, answer what it holds and charge nothing; else store an admitted outcome under it.
-    Keep(Key),
+    Store(Key),
     /// Delete the key, because the admission that it holds has been undone.
-    Forget(Key),
+    Delete(Key),
 }
 
 /// A bucket as one charge left it.

@@ -7,7 +7,7 @@ mod state;
 mod step;
 mod wait;
 
-pub use decision::{Charge, Decision, Outcome, RECORD_SECONDS, Reading, Record, Role, Taking};
+pub use decision::{Charge, Decision, IdempotencyRecord, Outcome, RECORD_SECONDS, Reading, Role, Taking};
 pub use key::Key;
 pub use limit::{Algorithm, Limit, MAX_COUNT, MAX_LOG_ENTRIES, MAX_TOKENS, Period, Shape};
 pub use state::{Bucket, Log, Stored};

@@ -18,7 +18,7 @@ impl Admission {
             Role::Shadow => self.shadow_refused |= !had_room,
             Role::Quota if had_room => self.quota_left = true,
             Role::Quota => self.quota_spent = true,
-            Role::Alone => {}
+            Role::Advisory => {}
         }
     }
 

@@ -12,7 +12,7 @@ use super::board::{Board, Echo};
 use super::census::Census;
 use super::{DomainState, Fleet, PERIOD};
 use crate::rules::Domain;
-use crate::store::Fault;
+use crate::store::StoreError;
 use crate::store::redis::{Redis, RedisStore};
 
 /// The longest that an unresponsive Redis delays the start, before the first heartbeat's own timeout.
@@ -22,15 +22,15 @@ const CONNECT_WAIT: Duration = Duration::from_secs(2);
 pub(super) async fn start(fleet: Fleet, left: DropGuard) {
     let engine = fleet.0.engine.clone();
     let home = async {
-        let store = connect(engine.redis.as_ref()?).await;
+        let store = connect(engine.stores().redis()?).await;
         beat_replica(&fleet, &store).await;
         Some(store)
     };
     let global = async {
-        let region = engine.settings.region.as_ref()?;
-        let store = connect(engine.global_redis.as_ref()?).await;
+        let region = engine.stores().region()?;
+        let store = connect(engine.stores().global_redis()?).await;
         beat_region(&fleet, &store, region).await;
-        Some((store, region.clone()))
+        Some((store, region.to_owned()))
     };
     let (home, global) = tokio::join!(home, global);
 
@@ -51,7 +51,7 @@ pub(super) async fn start(fleet: Fleet, left: DropGuard) {
         fleet.0.leaving.run_until_cancelled(async { tokio::join!(sampling, replica, region) }).await;
 
         if let Some(store) = &home {
-            let rules = engine.rules.current().clone();
+            let rules = engine.rules().current().clone();
             let withdraw = async |name| Board::of_replicas(store, &rules, name).withdraw(&fleet.0.id).await;
             join_all(rules.domains().iter().map(|domain| withdraw(&domain.name))).await;
         }
@@ -81,7 +81,7 @@ async fn repeat(work: impl AsyncFn()) {
 
 /// A kill switch is kept, in case its domain comes back.
 fn forget_unloaded(fleet: &Fleet) {
-    let rules = fleet.0.engine.rules.current();
+    let rules = fleet.0.engine.rules().current();
     let wanted = |name: &str, state: &DomainState| {
         rules.domain(name.as_bytes()).is_some() || state.switch.age(Instant::now()).is_some()
     };
@@ -89,17 +89,17 @@ fn forget_unloaded(fleet: &Fleet) {
 }
 
 async fn beat_replica(fleet: &Fleet, store: &RedisStore) {
-    let rules = fleet.0.engine.rules.current().clone();
+    let rules = fleet.0.engine.rules().current().clone();
     let beat = async |domain: &Domain| {
         if let Err(fault) = beat_domain(fleet, &Board::of_replicas(store, &rules, &domain.name), domain).await {
             tracing::debug!(domain = domain.name, %fault, "a heartbeat failed");
         }
     };
     join_all(rules.domains().iter().map(beat)).await;
-    fleet.0.engine.controls.set_replicas(counts(fleet, |state| &state.replicas));
+    fleet.0.engine.controls().set_replicas(counts(fleet, |state| &state.replicas));
 }
 
-async fn beat_domain(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Result<(), Fault> {
+async fn beat_domain(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Result<(), StoreError> {
     let (echo, switch_moved) = exchange(fleet, board, domain).await?;
     if switch_moved {
         // Whoever turned it is waiting to hear that it has arrived.
@@ -114,7 +114,7 @@ async fn beat_domain(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Resul
 }
 
 /// One heartbeat. Also says whether it moved our kill switch.
-async fn exchange(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Result<(Echo, bool), Fault> {
+async fn exchange(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Result<(Echo, bool), StoreError> {
     let report = fleet.report(domain);
     let echo = board.heartbeat(&report.id, &serde_json::json!(report).to_string(), domain.version).await;
     fleet.with_state(&domain.name, |state| count(&mut state.replicas, &echo));
@@ -129,16 +129,16 @@ async fn exchange(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Result<(
 }
 
 async fn beat_region(fleet: &Fleet, store: &RedisStore, region: &str) {
-    let rules = fleet.0.engine.rules.current().clone();
+    let rules = fleet.0.engine.rules().current().clone();
     let beat = async |domain: &Domain| {
         let echo = Board::of_regions(store, &rules, &domain.name).heartbeat(region, "", domain.version).await;
         fleet.with_state(&domain.name, |state| count(&mut state.regions, &echo));
     };
     join_all(rules.domains().iter().filter(|domain| domain.rules().any(|rule| rule.global)).map(beat)).await;
-    fleet.0.engine.controls.set_regions(counts(fleet, |state| &state.regions));
+    fleet.0.engine.controls().set_regions(counts(fleet, |state| &state.regions));
 }
 
-fn count(census: &mut Census, echo: &Result<Echo, Fault>) {
+fn count(census: &mut Census, echo: &Result<Echo, StoreError>) {
     match echo {
         Ok(echo) => census.observe(echo.members, echo.added, Instant::now()),
         Err(_) => census.interrupt(),

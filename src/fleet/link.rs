@@ -10,7 +10,7 @@ use super::board::{Board, Roster};
 use super::replica::{ReplicaReport, mark_lagging};
 use super::{Fleet, Position, heartbeat};
 use crate::rules::Domain;
-use crate::store::Fault;
+use crate::store::StoreError;
 use crate::store::redis::RedisStore;
 
 /// How long the other replicas get to respond: a few heartbeats.
@@ -27,7 +27,7 @@ pub struct Members {
     /// Sorted by name.
     pub replicas: Vec<ReplicaReport>,
     /// Why others may be missing.
-    pub fault: Option<Fault>,
+    pub fault: Option<StoreError>,
 }
 
 /// How far a request to every replica got.
@@ -54,7 +54,7 @@ pub struct FleetActivity {
 impl Link {
     /// Call it inside a local runtime.
     pub fn new(fleet: Fleet) -> Link {
-        let store = fleet.0.engine.redis.as_ref().map(|redis| redis.connect(None));
+        let store = fleet.0.engine.stores().redis().map(|redis| redis.connect(None));
         Link { fleet, store }
     }
 
@@ -127,7 +127,7 @@ impl Link {
         all
     }
 
-    async fn gather(&self, board: &Board<'_>, domain: &Domain, all: &mut FleetActivity) -> Result<(), Fault> {
+    async fn gather(&self, board: &Board<'_>, domain: &Domain, all: &mut FleetActivity) -> Result<(), StoreError> {
         let roster = self.others(board, domain).await?;
         all.spread.silent = roster.replicas.into_iter().map(|replica| replica.id).collect();
         if !all.spread.silent.is_empty() {
@@ -151,7 +151,7 @@ impl Link {
     }
 
     /// The roster without this replica. It also brings our copy of the kill switch up to date.
-    async fn others(&self, board: &Board<'_>, domain: &Domain) -> Result<Roster, Fault> {
+    async fn others(&self, board: &Board<'_>, domain: &Domain) -> Result<Roster, StoreError> {
         let mut roster = board.roster().await?;
         self.fleet.with_switch(&domain.name, |switch| switch.merge(roster.switch, roster.now, Instant::now()));
         roster.replicas.retain(|replica| replica.id != self.fleet.0.id);
@@ -159,6 +159,6 @@ impl Link {
     }
 
     fn board(&self, domain: &Domain) -> Option<Board<'_>> {
-        Some(Board::of_replicas(self.store.as_ref()?, &self.fleet.0.engine.rules.current(), &domain.name))
+        Some(Board::of_replicas(self.store.as_ref()?, &self.fleet.0.engine.rules().current(), &domain.name))
     }
 }

@@ -94,7 +94,7 @@ impl Fleet {
 
     /// The highest rule version of a domain that any replica reports.
     pub fn newest_version(&self, domain: &str) -> u64 {
-        let own = self.0.engine.rules.current().domain(domain.as_bytes()).map_or(0, |domain| domain.version);
+        let own = self.0.engine.rules().current().domain(domain.as_bytes()).map_or(0, |domain| domain.version);
         self.0.domains.lock().get(domain).map_or(own, |state| state.newest_version.max(own))
     }
 
@@ -122,7 +122,7 @@ impl Fleet {
             tracing::warn!(domain, position = switch.position().name(), "the kill switch has been turned");
             let modes =
                 domains.iter().filter_map(|(name, state)| Some((name.clone(), state.switch.position().mode()?)));
-            self.0.engine.controls.set_switches(modes.collect());
+            self.0.engine.controls().set_switches(modes.collect());
         }
         result
     }
@@ -144,8 +144,14 @@ impl Fleet {
             rules_age_ms: rules_age.as_millis() as u64,
             mode,
             switch,
-            open_breakers: engine.redis.iter().flat_map(|redis| redis.nodes()).filter(|node| node.breaker_open).count(),
-            reload_error: engine.rules.report().error.map(|error| shortened(&error, MAX_ERROR_CHARS).into_owned()),
+            open_breakers: engine
+                .stores()
+                .redis()
+                .iter()
+                .flat_map(|redis| redis.nodes())
+                .filter(|node| node.breaker_open)
+                .count(),
+            reload_error: engine.rules().report().error.map(|error| shortened(&error, MAX_ERROR_CHARS).into_owned()),
             lagging: false,
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::bucket::{Key, Limit};
 use crate::rules::{Domain, Mode, Policy, RateLimit, Rule};
-use crate::store::Fault;
+use crate::store::StoreError;
 
 pub struct Answer<'r> {
     /// `None` if no rules are loaded for the request's domain.
@@ -27,7 +27,7 @@ pub enum Verdict {
     Allowed,
     Refused,
     /// The store failed under `on_failure: error`.
-    Unavailable(Fault),
+    Unavailable(StoreError),
 }
 
 /// A descriptor's deciding bucket: the refusing one with the longest wait, else the one with the least left.
@@ -89,7 +89,7 @@ pub struct BucketReport<'r> {
     pub until_full: Duration,
     pub outcome: BucketOutcome,
     /// Set if the store failed, so that the policy answered.
-    pub failure: Option<(Fault, Policy)>,
+    pub failure: Option<(StoreError, Policy)>,
 }
 
 /// What one bucket said. One that had room is `Allowed` even if another refused the request.

@@ -14,11 +14,11 @@ use super::Limiter;
 use super::lease::Attempt;
 use super::plan::{Note, Plan};
 use super::standing::{Source, Standing};
-use crate::bucket::{Admission, Charge, Decision, Key, Record, Role, Shape, Taking};
+use crate::bucket::{Admission, Charge, Decision, IdempotencyRecord, Key, Role, Shape, Taking};
 use crate::rules::Policy;
-use crate::store::Fault;
-use crate::store::memory::system_clock;
-use crate::store::redis::{Deadline, Lapse, RedisStore};
+use crate::store::StoreError;
+use crate::store::redis::RedisStore;
+use crate::store::{ApplyBy, Deadline};
 
 /// When to give up on work that no caller waits for.
 pub(super) fn background_deadline() -> Instant {
@@ -50,7 +50,7 @@ struct Split {
 }
 
 /// The charges of one part, by their places in the request, and how they fared.
-type Part = (Vec<usize>, Result<Vec<Standing>, Fault>);
+type Part = (Vec<usize>, Result<Vec<Standing>, StoreError>);
 
 impl Limiter {
     /// One standing for each charge.
@@ -64,7 +64,10 @@ impl Limiter {
         let charges = &decision.charges;
         let Some(first) = charges.first() else { return Vec::new() };
         let Some(redis) = &self.redis else {
-            return Standing::all(charges, &self.engine.memory.decide(decision, system_clock));
+            return Standing::all(
+                charges,
+                &self.engine.stores().memory().decide(decision, || self.engine.stores().clock().now()),
+            );
         };
         self.free_fallback_slots(charges);
         let (domain, deadline) = (&plan.domain.name, started + patience);
@@ -125,9 +128,10 @@ impl Limiter {
         redis: &RedisStore,
         decision: Rc<Decision>,
         deadline: Instant,
-    ) -> impl Future<Output = Result<Vec<Standing>, Fault>> + use<'l> {
-        let lapse = if decision.charges.iter().all(Charge::is_report) { Lapse::Never } else { Lapse::WithWait };
-        redis.decide(decision.clone(), Deadline { wait_until: deadline, lapse }).map(move |outcome| {
+    ) -> impl Future<Output = Result<Vec<Standing>, StoreError>> + use<'l> {
+        let apply_by =
+            if decision.charges.iter().all(Charge::is_report) { ApplyBy::AnyTime } else { ApplyBy::CallerTimeout };
+        redis.decide(decision.clone(), Deadline { wait_until: deadline, apply_by }).map(move |outcome| {
             let outcome = outcome?;
             self.empties.notice(&decision.charges, &outcome);
             Ok(Standing::all(&decision.charges, &outcome))
@@ -168,14 +172,14 @@ impl Limiter {
         let part_of = |at: usize| {
             let mut charge = charges[at].clone();
             // No part can tell whether every quota is spent.
-            charge.role = if charge.role == Role::Quota { Role::Alone } else { charge.role };
+            charge.role = if charge.role == Role::Quota { Role::Advisory } else { charge.role };
             charge.take = if refused && charge.taking != Taking::Always { 0 } else { charge.take };
             charge
         };
         let mut record_for = |at: usize| {
-            let Some(Record::Keep(key)) = &split.decision.record else { return None };
+            let Some(IdempotencyRecord::Store(key)) = &split.decision.record else { return None };
             records[at] = Some(key.moved_beside(&charges[at].key, at));
-            records[at].clone().map(Record::Keep)
+            records[at].clone().map(IdempotencyRecord::Store)
         };
 
         let mut partitions: BTreeMap<(u64, bool), Vec<usize>> = BTreeMap::new();
@@ -211,33 +215,33 @@ impl Limiter {
                 (level.used, level.left) = (level.used.saturating_sub(tokens as u64), level.left + tokens as u64);
                 standing.wait = Some(Duration::ZERO);
             }
-            self.give_back(charge.refund(tokens), &standing.source, record.map(Record::Forget));
+            self.give_back(charge.refund(tokens), &standing.source, record.map(IdempotencyRecord::Delete));
         }
     }
 
-    fn give_back(&self, refund: Charge, source: &Source, record: Option<Record>) {
+    fn give_back(&self, refund: Charge, source: &Source, record: Option<IdempotencyRecord>) {
         let tokens = -refund.take;
-        let (redis, refund, lapse) = match source {
+        let (redis, refund, apply_by) = match source {
             Source::Nowhere => return,
-            Source::Redis(lapse) => (&self.redis, refund, *lapse),
-            Source::GlobalRedis => (&self.global_redis, refund, Lapse::Never),
+            Source::Redis(apply_by) => (&self.redis, refund, *apply_by),
+            Source::GlobalRedis => (&self.global_redis, refund, ApplyBy::AnyTime),
             Source::ReplicaLease(holding) => return holding.unspend(tokens),
             Source::RegionPool(holding) => {
                 holding.unspend(tokens);
-                (&self.redis, holding.pool_charge(0).refund(tokens), Lapse::Never)
+                (&self.redis, holding.pool_charge(0).refund(tokens), ApplyBy::AnyTime)
             }
             Source::RegionFallback(charge, debtor) => {
                 debtor.iter().for_each(|holding| holding.owe(-tokens));
-                (&self.redis, charge.refund(tokens), Lapse::Never)
+                (&self.redis, charge.refund(tokens), ApplyBy::AnyTime)
             }
         };
-        self.tell(redis.as_ref(), Decision { charges: vec![refund], record }, lapse);
+        self.tell(redis.as_ref(), Decision { charges: vec![refund], record }, apply_by);
     }
 
     /// Sends a decision whose outcome nobody waits for.
-    pub(super) fn tell(&self, redis: Option<&RedisStore>, decision: Decision, lapse: Lapse) {
+    pub(super) fn tell(&self, redis: Option<&RedisStore>, decision: Decision, apply_by: ApplyBy) {
         if let Some(redis) = redis {
-            let deadline = Deadline { wait_until: background_deadline(), lapse };
+            let deadline = Deadline { wait_until: background_deadline(), apply_by };
             self.in_background(redis.decide(Rc::new(decision), deadline));
         }
     }

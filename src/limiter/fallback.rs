@@ -8,8 +8,7 @@ use super::dispatch::Route;
 use super::standing::{Source, Standing};
 use crate::bucket::{Admission, Charge, Decision, Role, Taking};
 use crate::rules::Policy;
-use crate::store::Fault;
-use crate::store::memory::system_clock;
+use crate::store::StoreError;
 
 /// Nobody knows when a store will be back, and a breaker closes within a second of that.
 const UNAVAILABLE_WAIT: Duration = Duration::from_secs(1);
@@ -19,7 +18,9 @@ impl Limiter {
     pub(super) fn free_fallback_slots(&self, charges: &[Charge]) {
         if self.engine.fallback_took_slots.load(Relaxed) {
             for free in charges.iter().filter(|charge| charge.slot != 0 && charge.take < 0) {
-                self.engine.memory.decide(&Decision { charges: vec![free.clone()], record: None }, system_clock);
+                self.engine.stores().memory().decide(&Decision { charges: vec![free.clone()], record: None }, || {
+                    self.engine.stores().clock().now()
+                });
             }
         }
     }
@@ -28,7 +29,7 @@ impl Limiter {
     pub(super) fn fall_back(
         &self,
         decision: &Decision,
-        failed: &[(usize, Route, Fault)],
+        failed: &[(usize, Route, StoreError)],
         domain: &str,
         mut admission: Admission,
     ) -> Vec<Standing> {
@@ -49,13 +50,13 @@ impl Limiter {
         let charges = undecided.map(|(&(at, route, _), _)| {
             let mut charge = decision.charges[at].clone();
             if route.policy == Policy::Share {
-                charge.limit = charge.limit.share(self.engine.controls.sharers(domain, route.global), charge.need);
+                charge.limit = charge.limit.share(self.engine.controls().sharers(domain, route.global), charge.need);
             }
             if (refused || admission.stops(charge.role)) && charge.taking != Taking::Always {
                 charge.take = 0;
             }
             if charge.role == Role::Quota && admission.has_quota_left() {
-                charge.role = Role::Alone;
+                charge.role = Role::Advisory;
             }
             charge
         });
@@ -64,11 +65,14 @@ impl Limiter {
         if local.charges.iter().any(|charge| charge.slot != 0) {
             self.engine.fallback_took_slots.store(true, Relaxed);
         }
-        let mut from_memory =
-            Standing::all(&local.charges, &self.engine.memory.decide(&local, system_clock)).into_iter();
+        let mut from_memory = Standing::all(
+            &local.charges,
+            &self.engine.stores().memory().decide(&local, || self.engine.stores().clock().now()),
+        )
+        .into_iter();
 
         // Memory has heard every other verdict, so nothing that it took is ever given back.
-        let finish = |(standing, &(_, route, fault)): (Option<Standing>, &(usize, Route, Fault))| Standing {
+        let finish = |(standing, &(_, route, fault)): (Option<Standing>, &(usize, Route, StoreError))| Standing {
             failure: Some((fault, route.policy)),
             source: Source::Nowhere,
             ..standing.or_else(|| from_memory.next()).unwrap_or_else(Standing::passed)

@@ -10,21 +10,27 @@ use super::standing::Standing;
 use super::{BucketReport, Limiter, report};
 use crate::bucket::{Charge, Decision};
 use crate::rules::{Domain, Entry, Mode, Rule};
-use crate::store::Fault;
-use crate::store::memory::system_clock;
+use crate::store::StoreError;
 use crate::store::redis::RedisStore;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
 impl Limiter {
     /// A descriptor's buckets, shadow ones included, read without spending.
-    pub async fn inspect<'r>(&self, domain: &'r Domain, entries: &[Entry<'_>]) -> Result<Vec<BucketReport<'r>>, Fault> {
+    pub async fn inspect<'r>(
+        &self,
+        domain: &'r Domain,
+        entries: &[Entry<'_>],
+    ) -> Result<Vec<BucketReport<'r>>, StoreError> {
         let mut reports = Vec::new();
         for (probe, note) in self.probes(domain, entries) {
             let decision = Decision { charges: vec![probe.clone()], record: None };
             let standings = match self.home_of(note.rule) {
                 Some(redis) => self.ask(redis, Rc::new(decision), Instant::now() + PATIENCE).await?,
-                None => Standing::all(&decision.charges, &self.engine.memory.decide(&decision, system_clock)),
+                None => Standing::all(
+                    &decision.charges,
+                    &self.engine.stores().memory().decide(&decision, || self.engine.stores().clock().now()),
+                ),
             };
             reports.push(report::bucket(probe, &note, &standings[0], Mode::Enforce));
         }
@@ -32,9 +38,13 @@ impl Limiter {
     }
 
     /// Refills a descriptor's buckets, and reports them as they then are.
-    pub async fn reset<'r>(&self, domain: &'r Domain, entries: &[Entry<'_>]) -> Result<Vec<BucketReport<'r>>, Fault> {
+    pub async fn reset<'r>(
+        &self,
+        domain: &'r Domain,
+        entries: &[Entry<'_>],
+    ) -> Result<Vec<BucketReport<'r>>, StoreError> {
         for (Charge { key, .. }, note) in self.probes(domain, entries) {
-            self.engine.memory.remove(&key);
+            self.engine.stores().memory().remove(&key);
             if let Some(redis) = self.home_of(note.rule) {
                 redis.command(&key, vec![Bytes::from_static(b"DEL"), key.0.clone()], PATIENCE).await?;
             }

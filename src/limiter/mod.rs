@@ -32,7 +32,8 @@ use tokio::sync::watch;
 use self::empties::Empties;
 use self::plan::Planner;
 use crate::rules::{Mode, RuleSet};
-use crate::store::redis::{RedisStore, ScriptObserver};
+use crate::store::ScriptObserver;
+use crate::store::redis::RedisStore;
 
 /// Watches one core's decisions. It runs on the request path, so it must be quick.
 pub trait Observer {
@@ -63,10 +64,10 @@ impl Limiter {
     pub fn new(engine: Arc<Engine>, observers: Vec<Box<dyn Observer>>, scripts: Option<ScriptObserver>) -> Rc<Limiter> {
         Rc::new_cyclic(|this| Limiter {
             this: this.clone(),
-            rules: RefCell::new(Rc::new(engine.rules.current().clone())),
+            rules: RefCell::new(Rc::new(engine.rules().current().clone())),
             planner: RefCell::default(),
-            redis: engine.redis.as_ref().map(|redis| redis.connect(scripts)),
-            global_redis: engine.global_redis.as_ref().map(|redis| redis.connect(None)),
+            redis: engine.stores().redis().map(|redis| redis.connect(scripts)),
+            global_redis: engine.stores().global_redis().map(|redis| redis.connect(None)),
             empties: engine.empties.for_new_core(),
             observers,
             closing: watch::Sender::new(false),
@@ -83,7 +84,7 @@ impl Limiter {
 
     /// The rules in force. The `Rc` keeps the count of references off the other cores.
     pub fn rules(&self) -> Rc<Arc<RuleSet>> {
-        let (current, mut held) = (self.engine.rules.current(), self.rules.borrow_mut());
+        let (current, mut held) = (self.engine.rules().current(), self.rules.borrow_mut());
         if !Arc::ptr_eq(&current, &held) {
             *held = Rc::new(current.clone());
         }
@@ -99,8 +100,8 @@ impl Limiter {
         request.validate().inspect_err(|_| self.reject(Rejection::Invalid))?;
         let settings = &self.engine.settings;
         let domain = rules.domain(request.domain);
-        let mode =
-            domain.map_or(Mode::Enforce, |domain| self.engine.mode(domain, self.engine.controls.switch(&domain.name)));
+        let mode = domain
+            .map_or(Mode::Enforce, |domain| self.engine.mode(domain, self.engine.controls().switch(&domain.name)));
         let answer = match domain {
             Some(domain) if mode != Mode::Off => {
                 let (plan, decision) = self.planner.borrow_mut().plan(rules, domain, request, settings);

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::intent::Intent;
 use super::{Descriptor, LimiterSettings, Request, Status};
-use crate::bucket::{Algorithm, Charge, Decision, Key, MAX_TOKENS, Record, Role, Taking};
+use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, Key, MAX_TOKENS, Role, Taking};
 use crate::rules::{Domain, Matches, Policy, Rule, RuleSet};
 
 /// Keys are split off one buffer, which is replaced when it has less room than this.
@@ -98,11 +98,14 @@ impl Planner {
         }
         let Draft { mut charges, plan, quota_always_left, .. } = draft;
         if quota_always_left {
-            charges.iter_mut().filter(|charge| charge.role == Role::Quota).for_each(|charge| charge.role = Role::Alone);
+            charges
+                .iter_mut()
+                .filter(|charge| charge.role == Role::Quota)
+                .for_each(|charge| charge.role = Role::Advisory);
         }
         let record =
             request.request_id.zip(charges.first()).map(|(id, first)| record_key(rules, request, id, &first.key));
-        (plan, Decision { charges, record: record.map(Record::Keep) })
+        (plan, Decision { charges, record: record.map(IdempotencyRecord::Store) })
     }
 
     fn arena(&mut self) -> &mut BytesMut {
@@ -168,7 +171,7 @@ impl<'r> Draft<'_, 'r> {
         let mut can_refuse = false;
         if let Some((rule, (limit, key))) = window {
             let role = if rule.shadow {
-                Role::Alone
+                Role::Advisory
             } else if quota {
                 Role::Quota
             } else {
@@ -184,7 +187,11 @@ impl<'r> Draft<'_, 'r> {
         self.quota_always_left |= quota && !can_refuse;
         if let Some(rule) = matches.trial_rate_limit {
             let key = rule.key(entries, true, self.planner.arena());
-            self.add_window(Charge { role: Role::Alone, ..Charge::new(key, rule.limit, 0) }, intent, note(rule, true));
+            self.add_window(
+                Charge { role: Role::Advisory, ..Charge::new(key, rule.limit, 0) },
+                intent,
+                note(rule, true),
+            );
         }
 
         self.plan.statuses.push(Status {

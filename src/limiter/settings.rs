@@ -16,23 +16,11 @@ pub struct LimiterSettings {
           num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     pub quota_mode: bool,
 
-    /// How to answer when Redis fails, where the rules do not say
+    /// How to answer when the store fails, where the rules do not say
     #[arg(long, env = "ON_FAILURE", value_name = "POLICY", default_value = "local", ignore_case = true)]
     pub on_failure: Policy,
 
-    /// The longest wait for Redis; three quarters of a call's grpc-timeout, if that is less
+    /// The longest wait for the store; three quarters of a call's grpc-timeout, if that is less
     #[arg(long, env = "STORE_TIMEOUT", value_name = "DURATION", value_parser = parse::timeout, default_value = "100ms")]
     pub store_timeout: Duration,
-
-    /// The most buckets held in memory, at under 100 bytes each; past it, those nearest to full are dropped
-    #[arg(long, env = "MEMORY_MAX_BUCKETS", value_name = "COUNT")]
-    pub memory_max_buckets: Option<usize>,
-
-    /// This replica's region, for limits with `scope: global`
-    #[arg(long, env = "REGION", value_name = "NAME")]
-    pub region: Option<String>,
-
-    /// The Redis that holds the budgets of limits with `scope: global`
-    #[arg(long, env = "GLOBAL_REDIS_URL", value_name = "URL", hide_env_values = true)]
-    pub global_redis_url: Option<String>,
 }

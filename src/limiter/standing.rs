@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::lease::Holding;
 use crate::bucket::{Charge, Outcome, Reading};
 use crate::rules::Policy;
-use crate::store::Fault;
-use crate::store::redis::Lapse;
+use crate::store::ApplyBy;
+use crate::store::StoreError;
 
 #[derive(Clone, Default)]
 pub struct Standing {
@@ -18,7 +18,7 @@ pub struct Standing {
     /// Until the same charge would have room; `None` if it never will.
     pub wait: Option<Duration>,
     pub source: Source,
-    pub failure: Option<(Fault, Policy)>,
+    pub failure: Option<(StoreError, Policy)>,
     pub repeated: bool,
 }
 
@@ -34,8 +34,8 @@ pub struct Level {
 pub enum Source {
     #[default]
     Nowhere,
-    /// A refund after the lapse would land in another window, and free tokens that it never took.
-    Redis(Lapse),
+    /// A refund after the apply_by would land in another window, and free tokens that it never took.
+    Redis(ApplyBy),
     GlobalRedis,
     ReplicaLease(Arc<Holding>),
     RegionPool(Arc<Holding>),
@@ -55,7 +55,9 @@ impl Standing {
                 until_full: reading.until_full(limit, now),
             }),
             wait: reading.wait(charge, now),
-            source: Source::Redis(reading.window_end(limit, now).map_or(Lapse::Never, |end| Lapse::At(end - 1))),
+            source: Source::Redis(
+                reading.window_end(limit, now).map_or(ApplyBy::AnyTime, |end| ApplyBy::StoreTime(end - 1)),
+            ),
             failure: None,
             repeated: outcome.repeated,
         }

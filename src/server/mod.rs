@@ -24,8 +24,9 @@ use crate::api::grpc::{Health, StandardServices};
 use crate::api::http::Metrics;
 use crate::fleet::Fleet;
 use crate::limiter::Engine;
+use crate::rules::{Capabilities, LiveRules};
 use crate::settings::{Settings, environment, go};
-use crate::store::redis::Redis;
+use crate::store::Stores;
 use crate::telemetry::Telemetry;
 
 /// How long starting or stopping waits for Redis.
@@ -49,10 +50,12 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     log::start(&settings.log);
     allow_many_connections();
 
-    let redis = Redis::from_settings(&settings.redis)?;
-    go::review(environment::variables(), redis.is_some())?;
-    let engine = Engine::start(settings.limiter.clone(), &settings.rules, redis)?;
-    if engine.redis.is_none() {
+    let stores = Stores::from_settings(&settings.store)?;
+    go::review(environment::variables(), stores.redis().is_some())?;
+    let rules = LiveRules::watch(&settings.rules, Capabilities { global_redis: stores.global_redis().is_some() })?;
+    stores.start_sweeper()?;
+    let engine = Engine::new(settings.limiter.clone(), rules, stores);
+    if engine.stores().redis().is_none() {
         tracing::warn!("REDIS_URL is not set: using the embedded store, whose buckets no other replica shares");
     }
     let fleet = Fleet::new(engine.clone());

@@ -11,7 +11,7 @@ use crate::api::wire::ResponseSettings;
 use crate::limiter::LimiterSettings;
 use crate::rules::RuleSettings;
 use crate::server::{LogSettings, ServerSettings, TlsSettings};
-use crate::store::redis::RedisSettings;
+use crate::store::StoreSettings;
 use crate::telemetry::TelemetrySettings;
 
 #[derive(Clone, clap::Args)]
@@ -23,7 +23,7 @@ pub struct Settings {
     #[command(flatten)]
     pub response: ResponseSettings,
     #[command(flatten)]
-    pub redis: RedisSettings,
+    pub store: StoreSettings,
     #[command(flatten)]
     pub server: ServerSettings,
     #[command(flatten)]

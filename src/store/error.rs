@@ -1,6 +1,6 @@
 /// Why a store gave no decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
-pub enum Fault {
+pub enum StoreError {
     #[error("Redis did not answer in time")]
     Timeout,
     #[error("Redis is unreachable")]
@@ -13,8 +13,8 @@ pub enum Fault {
     GlobalUnreachable,
 }
 
-impl Fault {
-    pub const ALL: [Fault; 5] =
+impl StoreError {
+    pub const ALL: [StoreError; 5] =
         [Self::Timeout, Self::Unreachable, Self::ErrorReply, Self::QueueFull, Self::GlobalUnreachable];
 
     /// The `cause` label in metrics.

@@ -10,7 +10,7 @@ use opentelemetry_sdk::metrics::SdkMeterProvider;
 
 use super::instruments::{SCOPE, tier_name};
 use crate::limiter::LeaseTier;
-use crate::store::redis::ScriptObserver;
+use crate::store::ScriptObserver;
 
 pub const DECISION_DURATION: &str = "tidegate_decision_duration_seconds";
 pub const THREAD_LABEL: &str = "thread";

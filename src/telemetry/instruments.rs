@@ -13,7 +13,7 @@ use super::hits;
 use crate::fleet::Fleet;
 use crate::limiter::{BucketOutcome, Engine, LeaseTier, Rejection};
 use crate::rules::{Domain, Mode};
-use crate::store::Fault;
+use crate::store::StoreError;
 use crate::store::redis::{NodeReport, Redis};
 
 pub const SCOPE: &str = "tidegate";
@@ -49,8 +49,8 @@ struct Instrument {
 /// Builds a provider with every counter and gauge.
 pub fn install(builder: MeterProviderBuilder, sources: &Arc<Sources>) -> SdkMeterProvider {
     let mut all = Vec::from_iter(calls().into_iter().chain(decisions(&sources.counts)).chain(rules()).chain(stores()));
-    all.extend(redis("redis", &sources.engine.redis));
-    all.extend(redis("global_redis", &sources.engine.global_redis));
+    all.extend(redis("redis", sources.engine.stores().redis()));
+    all.extend(redis("global_redis", sources.engine.stores().global_redis()));
 
     let bounds: HashMap<_, _> = all.iter().map(|it| (it.name.clone(), it.series)).collect();
     let provider = builder
@@ -97,12 +97,12 @@ fn calls() -> Vec<Instrument> {
             }
         }),
         counter("store_failures", "Calls answered by a failure policy", |s, out| {
-            if s.engine.redis.is_none() && s.engine.global_redis.is_none() {
+            if s.engine.stores().redis().is_none() && s.engine.stores().global_redis().is_none() {
                 return;
             }
             // Zeros too, or the first failures would not show as an increase.
             let totals = s.counts.replica.totals();
-            for fault in Fault::ALL {
+            for fault in StoreError::ALL {
                 for policy in POLICIES {
                     let labels = [KeyValue::new("cause", fault.name()), KeyValue::new("policy", policy.to_string())];
                     out.observe(totals[slot::failure(fault, policy)], &labels);
@@ -143,15 +143,15 @@ fn rules() -> Vec<Instrument> {
     };
     vec![
         counter("rule_reloads", "Loads of the rule files, the first included", |s, out| {
-            let report = s.engine.rules.report();
+            let report = s.engine.rules().report();
             out.observe(report.successes, &[KeyValue::new("result", "success")]);
             out.observe(report.failures, &[KeyValue::new("result", "failure")]);
         }),
         gauge("rule_files_broken", "1 while the rule files on disk do not load", |s, out| {
-            out.observe(s.engine.rules.report().error.is_some().into(), &[]);
+            out.observe(s.engine.rules().report().error.is_some().into(), &[]);
         }),
         gauge("rules_loaded_timestamp_seconds", "When the rules in force were loaded", |s, out| {
-            if let Some(Ok(time)) = s.engine.rules.report().loaded_at.map(|time| time.duration_since(UNIX_EPOCH)) {
+            if let Some(Ok(time)) = s.engine.rules().report().loaded_at.map(|time| time.duration_since(UNIX_EPOCH)) {
                 out.observe(time.as_secs(), &[]);
             }
         }),
@@ -160,14 +160,14 @@ fn rules() -> Vec<Instrument> {
             s.fleet.newest_version(&domain.name).saturating_sub(domain.version)
         }),
         by_domain("replicas", "Replicas that serve the domain", |s, domain| {
-            s.engine.controls.replicas(&domain.name).into()
+            s.engine.controls().replicas(&domain.name).into()
         }),
         by_domain("regions", "Regions that share the domain's global budgets", |s, domain| {
-            s.engine.controls.regions(&domain.name).into()
+            s.engine.controls().regions(&domain.name).into()
         }),
         gauge("kill_switch", "1 while the kill switch holds the domain in this mode", |s, out| {
             domains(s, |domain, label| {
-                let switch = s.engine.controls.switch(&domain.name);
+                let switch = s.engine.controls().switch(&domain.name);
                 for (mode, name) in [(Mode::Shadow, "shadow"), (Mode::Off, "off")] {
                     out.observe((switch == Some(mode)).into(), &[label.clone(), KeyValue::new("mode", name)]);
                 }
@@ -183,10 +183,10 @@ fn rules() -> Vec<Instrument> {
 fn stores() -> Vec<Instrument> {
     vec![
         gauge("memory_buckets", "Buckets in the embedded store", |s, out| {
-            out.observe(s.engine.memory.stats().buckets, &[]);
+            out.observe(s.engine.stores().memory().stats().buckets, &[]);
         }),
         counter("memory_evictions", "Buckets dropped in use because the embedded store was full", |s, out| {
-            out.observe(s.engine.memory.stats().evicted, &[]);
+            out.observe(s.engine.stores().memory().stats().evicted, &[]);
         }),
         counter("lease_tokens", "Tokens leased, and what became of them", |s, out| {
             for tier in [LeaseTier::Replica, LeaseTier::Region] {
@@ -200,7 +200,7 @@ fn stores() -> Vec<Instrument> {
     ]
 }
 
-fn redis(prefix: &str, redis: &Option<Redis>) -> Vec<Instrument> {
+fn redis(prefix: &str, redis: Option<&Redis>) -> Vec<Instrument> {
     let Some(redis) = redis else { return Vec::new() };
     let by_node = |kind, name, help, value: fn(&NodeReport) -> u64| {
         let redis = redis.clone();
@@ -266,7 +266,7 @@ fn rows(
 }
 
 fn domains(sources: &Sources, report: impl Fn(&Domain, KeyValue)) {
-    for domain in sources.engine.rules.current().domains().iter().take(MAX_DOMAINS) {
+    for domain in sources.engine.rules().current().domains().iter().take(MAX_DOMAINS) {
         report(domain, KeyValue::new("domain", domain.name.clone()));
     }
 }

@@ -35,7 +35,7 @@ use self::recorder::Recorder;
 use self::registry::Registry;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Observer};
-use crate::store::redis::ScriptObserver;
+use crate::store::ScriptObserver;
 
 const SHUTDOWN_TIME: Duration = Duration::from_secs(2);
 
@@ -132,7 +132,7 @@ impl Telemetry {
 
 impl Metrics {
     fn start(settings: &TelemetrySettings, engine: Arc<Engine>, fleet: Fleet, otlp: &Otlp) -> anyhow::Result<Metrics> {
-        let counts = Arc::new(Counts::new(engine.rules.clone(), settings));
+        let counts = Arc::new(Counts::new(engine.rules().clone(), settings));
         let sources = Arc::new(Sources { counts: counts.clone(), engine, fleet });
         let (registry, for_scrapes) = Registry::new()?;
         // A provider for each reader: with one for both, a reader would also see what the other last collected.

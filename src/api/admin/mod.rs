@@ -81,7 +81,7 @@ impl Admin {
         }
         self.guard.check_caller(&head)?;
         if head.method == Method::GET && head.uri.path() == "/rlconfig" {
-            return Ok(text(StatusCode::OK, self.engine.rules.current().dump()));
+            return Ok(text(StatusCode::OK, self.engine.rules().current().dump()));
         }
         let call = Call::from_http(&head.method, &head.uri, &read(body).await?)?;
         Ok(json(StatusCode::OK, &self.operator.run(call).await?))

@@ -30,7 +30,7 @@ impl Operator {
     }
 
     pub async fn run(&self, call: Call) -> Result<Report, Failure> {
-        let rules = self.engine.rules.current().clone();
+        let rules = self.engine.rules().current().clone();
         let choose = |name: &Option<String>| rules.choose_domain(name.as_deref()).map_err(Failure::bad_request);
         Ok(match call {
             Call::Status { domain: None } => Report::Status(self.status(&rules, rules.domains()).await),
@@ -65,7 +65,7 @@ impl Operator {
 
     /// False if replicas serve the domain, and none of them with the rules that this process has.
     pub async fn has_served_rules(&self, domain: Option<&str>) -> bool {
-        let rules = self.engine.rules.current().clone();
+        let rules = self.engine.rules().current().clone();
         let Ok(domain) = rules.choose_domain(domain) else { return true };
         let replicas = self.link.members(domain).await.replicas;
         replicas.is_empty() || replicas.iter().any(|replica| replica.digest == domain.digest)

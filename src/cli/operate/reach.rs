@@ -16,9 +16,9 @@ use crate::api::admin::{AdminSettings, Call, Operator};
 use crate::cli::table::printable;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter, LimiterSettings};
-use crate::rules::RuleSettings;
+use crate::rules::{Capabilities, LiveRules, RuleSettings};
 use crate::settings::parse;
-use crate::store::redis::{Redis, RedisSettings};
+use crate::store::{StoreSettings, Stores};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -39,7 +39,7 @@ pub struct Reach {
     #[command(flatten)]
     limiter: LimiterSettings,
     #[command(flatten)]
-    redis: RedisSettings,
+    store: StoreSettings,
 }
 
 impl Reach {
@@ -53,8 +53,9 @@ impl Reach {
 
     async fn find_and_call(&self, call: Call) -> anyhow::Result<Value> {
         if self.direct {
-            let redis = Redis::from_settings(&self.redis)?.context("--direct needs REDIS_URL")?;
-            return self.call_redis(redis, call).await;
+            let stores = Stores::from_settings(&self.store)?;
+            stores.redis().context("--direct needs REDIS_URL")?;
+            return self.call_redis(stores, call).await;
         }
         let address = match &self.replica {
             Some(address) => address.clone(),
@@ -71,11 +72,12 @@ impl Reach {
         if self.replica.is_some() {
             bail!(cause);
         }
-        let Some(redis) = Redis::from_settings(&self.redis)? else {
+        let stores = Stores::from_settings(&self.store)?;
+        if stores.redis().is_none() {
             bail!("{cause}; name one with --replica, or set REDIS_URL to work straight against Redis");
-        };
+        }
         eprintln!("No replica answers at {address}: working straight against Redis.");
-        self.call_redis(redis, call).await
+        self.call_redis(stores, call).await
     }
 
     async fn call_replica(&self, stream: TcpStream, address: &str, call: Call) -> anyhow::Result<Value> {
@@ -101,11 +103,12 @@ impl Reach {
     }
 
     /// The same code as in a replica, in a process that does not join the fleet.
-    async fn call_redis(&self, redis: Redis, call: Call) -> anyhow::Result<Value> {
+    async fn call_redis(&self, stores: Stores, call: Call) -> anyhow::Result<Value> {
         // The service's timeout is meant for a Redis next door, and a laptop is far away.
         let store_timeout = self.limiter.store_timeout.max(CONNECT_TIMEOUT);
-        let engine = Engine::start(LimiterSettings { store_timeout, ..self.limiter.clone() }, &self.rules, Some(redis))
+        let rules = LiveRules::watch(&self.rules, Capabilities { global_redis: stores.global_redis().is_some() })
             .context("working straight against Redis needs the service's rule files (--rules)")?;
+        let engine = Engine::new(LimiterSettings { store_timeout, ..self.limiter.clone() }, rules, stores);
         let limiter = Limiter::new(engine.clone(), Vec::new(), None);
         let operator = Operator::new(engine.clone(), Fleet::new(engine.clone()), limiter);
         // If Redis is still out of reach by then, the call says so.

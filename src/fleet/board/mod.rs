@@ -10,7 +10,7 @@ use super::replica::ReplicaReport;
 use super::switch::Switch;
 use crate::bucket::Key;
 use crate::rules::RuleSet;
-use crate::store::Fault;
+use crate::store::StoreError;
 use crate::store::redis::{RedisStore, Value};
 
 /// A member that is silent for this long is dead.
@@ -56,14 +56,14 @@ impl<'s> Board<'s> {
         Board { store, stem: format!("{}{kind}:{{{}}}:", rules.key_prefix(), utf8_percent_encode(domain, ESCAPED)) }
     }
 
-    pub async fn heartbeat(&self, member: &str, report: &str, version: u64) -> Result<Echo, Fault> {
+    pub async fn heartbeat(&self, member: &str, report: &str, version: u64) -> Result<Echo, StoreError> {
         let keys = ["alive", "reports", "versions", "switch", "asked"];
         let arguments = [member, LIFETIME_MILLIS, report, &version.to_string()];
         let reply = self.script(include_str!("heartbeat.lua"), &keys, &arguments).await?;
         let [Value::Integer(now), Value::Integer(members), Value::Integer(added), versions, switch, asked] =
             items(&reply)
         else {
-            return Err(Fault::ErrorReply);
+            return Err(StoreError::ErrorReply);
         };
         Ok(Echo {
             now: *now,
@@ -75,36 +75,36 @@ impl<'s> Board<'s> {
         })
     }
 
-    pub async fn withdraw(&self, member: &str) -> Result<(), Fault> {
+    pub async fn withdraw(&self, member: &str) -> Result<(), StoreError> {
         let arguments = [member];
         let alive = self.command("ZREM", "alive", &arguments);
         tokio::try_join!(alive, self.command("HDEL", "reports", &arguments)).map(drop)
     }
 
-    pub async fn roster(&self) -> Result<Roster, Fault> {
+    pub async fn roster(&self) -> Result<Roster, StoreError> {
         let reply = self.script(include_str!("roster.lua"), &["alive", "reports", "switch"], &[]).await?;
         let [Value::Integer(now), switch, reports] = items(&reply) else {
-            return Err(Fault::ErrorReply);
+            return Err(StoreError::ErrorReply);
         };
         let replicas = items(reports).iter().filter_map(json).collect();
         Ok(Roster { now: *now, switch: text(switch).and_then(Switch::decode), replicas })
     }
 
-    pub async fn offer(&self, switch: Switch) -> Result<(), Fault> {
+    pub async fn offer(&self, switch: Switch) -> Result<(), StoreError> {
         self.script(include_str!("offer.lua"), &["switch"], &[&switch.encode()]).await.map(drop)
     }
 
     /// Has every replica publish its activity after its next heartbeat.
-    pub async fn ask_for_activity(&self, now: i64) -> Result<(), Fault> {
+    pub async fn ask_for_activity(&self, now: i64) -> Result<(), StoreError> {
         self.command("SET", "asked", &[&now.to_string(), "PX", LIFETIME_MILLIS]).await.map(drop)
     }
 
-    pub async fn publish_activity(&self, member: &str, now: i64, activity: &Activity) -> Result<(), Fault> {
+    pub async fn publish_activity(&self, member: &str, now: i64, activity: &Activity) -> Result<(), StoreError> {
         let stamped = format!("{now} {}", serde_json::json!(activity));
         self.command("SET", &format!("activity:{member}"), &[&stamped, "PX", LIFETIME_MILLIS]).await.map(drop)
     }
 
-    pub async fn activity_since(&self, member: &str, since: i64) -> Result<Option<Activity>, Fault> {
+    pub async fn activity_since(&self, member: &str, since: i64) -> Result<Option<Activity>, StoreError> {
         let key = format!("activity:{member}");
         Ok(json(&self.script(include_str!("activity.lua"), &[&key], &[&since.to_string()]).await?))
     }
@@ -113,18 +113,18 @@ impl<'s> Board<'s> {
         Key([&self.stem, name].concat().into())
     }
 
-    async fn command(&self, name: &'static str, key: &str, arguments: &[&str]) -> Result<Value, Fault> {
+    async fn command(&self, name: &'static str, key: &str, arguments: &[&str]) -> Result<Value, StoreError> {
         let key = self.key(key);
         self.send(&key, vec![name.into(), key.0.clone()], arguments).await
     }
 
-    async fn script(&self, source: &'static str, keys: &[&str], arguments: &[&str]) -> Result<Value, Fault> {
+    async fn script(&self, source: &'static str, keys: &[&str], arguments: &[&str]) -> Result<Value, StoreError> {
         let mut start = vec!["EVAL".into(), source.into(), keys.len().to_string().into()];
         start.extend(keys.iter().map(|name| self.key(name).0));
         self.send(&self.key(keys[0]), start, arguments).await
     }
 
-    async fn send(&self, key: &Key, mut command: Vec<Bytes>, arguments: &[&str]) -> Result<Value, Fault> {
+    async fn send(&self, key: &Key, mut command: Vec<Bytes>, arguments: &[&str]) -> Result<Value, StoreError> {
         command.extend(arguments.iter().map(|argument| Bytes::copy_from_slice(argument.as_bytes())));
         self.store.command(key, command, TIMEOUT).await
     }

@@ -27,7 +27,8 @@ impl Keeper {
         let leases = self.limiter.engine.leases(self.tier);
         let mut closing = self.limiter.closing.subscribe();
         loop {
-            let (started, holders) = (Instant::now(), self.limiter.engine.controls.sharers(&self.domain, self.global));
+            let (started, holders) =
+                (Instant::now(), self.limiter.engine.controls().sharers(&self.domain, self.global));
             let step = match self.holding.ledger.lock() {
                 mut ledger if *closing.borrow() => ledger.close(),
                 mut ledger => ledger.next_step(holders, leases.time(started)),

@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 use super::keeper::Keeper;
 use super::ledger::{Ledger, Shortage};
 use super::{Holding, LeaseTier};
-use crate::bucket::{Charge, Decision, Record};
+use crate::bucket::{Charge, Decision, IdempotencyRecord};
 use crate::limiter::Limiter;
 use crate::limiter::dispatch::Route;
 use crate::limiter::fallback::by_policy_alone;
 use crate::limiter::standing::{Source, Standing};
 use crate::rules::Policy;
-use crate::store::Fault;
-use crate::store::redis::{Deadline, Lapse, RedisStore};
+use crate::store::StoreError;
+use crate::store::redis::RedisStore;
+use crate::store::{ApplyBy, Deadline};
 
 /// What a replica's lease can do for a charge without waiting.
 pub enum Attempt {
@@ -40,11 +41,11 @@ impl Limiter {
     pub(in crate::limiter) async fn draw(
         &self,
         charge: Charge,
-        record: Option<Record>,
+        record: Option<IdempotencyRecord>,
         route: Route,
         domain: &str,
         deadline: Instant,
-    ) -> Result<Standing, Fault> {
+    ) -> Result<Standing, StoreError> {
         let leases = self.engine.leases(LeaseTier::Replica);
         if let Some(holding) = route.renewing.then(|| leases.find(&charge)).flatten() {
             let attempt = || spend_from(&holding, &mut holding.ledger.lock(), &charge, leases.time(Instant::now()));
@@ -68,16 +69,16 @@ impl Limiter {
     pub(super) async fn draw_global(
         &self,
         charge: Charge,
-        record: Option<Record>,
+        record: Option<IdempotencyRecord>,
         policy: Policy,
         domain: &str,
         deadline: Instant,
-    ) -> Result<Standing, Fault> {
+    ) -> Result<Standing, StoreError> {
         if charge.most_used() < 0 {
             return Ok(Standing::empty(&charge, Duration::ZERO, Duration::ZERO));
         }
         if charge.is_report() {
-            self.tell(self.global_redis.as_ref(), Decision { charges: vec![charge], record }, Lapse::Never);
+            self.tell(self.global_redis.as_ref(), Decision { charges: vec![charge], record }, ApplyBy::AnyTime);
             return Ok(Standing::passed());
         }
         let leases = self.engine.leases(LeaseTier::Region);
@@ -117,20 +118,21 @@ impl Limiter {
         &self,
         holding: &Arc<Holding>,
         pool: Charge,
-        record: Option<Record>,
+        record: Option<IdempotencyRecord>,
         domain: &str,
         deadline: Instant,
-    ) -> Result<Standing, Fault> {
-        let redis = self.redis.as_ref().ok_or(Fault::Unreachable)?;
+    ) -> Result<Standing, StoreError> {
+        let redis = self.redis.as_ref().ok_or(StoreError::Unreachable)?;
         let decision = Rc::new(Decision { charges: vec![pool], record });
-        let outcome = redis.decide(decision, Deadline { wait_until: deadline, lapse: Lapse::WithWait }).await?;
+        let outcome =
+            redis.decide(decision, Deadline { wait_until: deadline, apply_by: ApplyBy::CallerTimeout }).await?;
         let (reading, now) = (outcome.readings[0], self.engine.leases(LeaseTier::Region).time(Instant::now()));
         let mut ledger = holding.ledger.lock();
         if !outcome.repeated {
             ledger.spent(reading.taken, -reading.used);
             // A replica that died has left its tokens here.
             ledger.adopt(
-                -reading.used - (holding.limit.capacity() / u64::from(self.engine.controls.regions(domain))) as i64,
+                -reading.used - (holding.limit.capacity() / u64::from(self.engine.controls().regions(domain))) as i64,
             );
         }
         Ok(Standing {
@@ -147,18 +149,18 @@ impl Limiter {
     async fn without_global(
         &self,
         charge: Charge,
-        record: Option<Record>,
+        record: Option<IdempotencyRecord>,
         policy: Policy,
         debtor: Option<Arc<Holding>>,
         domain: &str,
         deadline: Instant,
-    ) -> Result<Standing, Fault> {
-        let failure = Some((Fault::GlobalUnreachable, policy));
+    ) -> Result<Standing, StoreError> {
+        let failure = Some((StoreError::GlobalUnreachable, policy));
         if let Some(standing) = by_policy_alone(&charge, policy) {
             debtor.filter(|_| standing.had_room).inspect(|debtor| debtor.owe(charge.take));
             return Ok(Standing { failure, ..standing });
         }
-        let regions = if policy == Policy::Share { self.engine.controls.regions(domain) } else { 1 };
+        let regions = if policy == Policy::Share { self.engine.controls().regions(domain) } else { 1 };
         let own = Charge {
             key: charge.key.with_suffix("#region"),
             limit: charge.limit.share(regions, charge.need),
@@ -173,18 +175,18 @@ impl Limiter {
         &self,
         redis: Option<&RedisStore>,
         charge: Charge,
-        record: Option<Record>,
+        record: Option<IdempotencyRecord>,
         deadline: Instant,
-    ) -> Result<Standing, Fault> {
+    ) -> Result<Standing, StoreError> {
         let decision = Rc::new(Decision { charges: vec![charge], record });
-        self.ask(redis.ok_or(Fault::Unreachable)?, decision, deadline).await?.pop().ok_or(Fault::ErrorReply)
+        self.ask(redis.ok_or(StoreError::Unreachable)?, decision, deadline).await?.pop().ok_or(StoreError::ErrorReply)
     }
 
     /// The charge's lease, which is opened if its bucket deserves one.
     fn holding(&self, tier: LeaseTier, charge: &Charge, global: bool, domain: &str, now: i64) -> Option<Arc<Holding>> {
         let leases = self.engine.leases(tier);
         leases.find(charge).or_else(|| {
-            let Some(holding) = leases.open(charge, self.engine.controls.sharers(domain, global), now) else {
+            let Some(holding) = leases.open(charge, self.engine.controls().sharers(domain, global), now) else {
                 return leases.find(charge);
             };
             self.in_background(

@@ -5,14 +5,13 @@ mod shard;
 mod tests;
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::{Mutex, MutexGuard};
 use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
 use self::shard::{AllShards, Name, Shard};
-use crate::bucket::{Bucket, Decision, Key, Outcome, Record, apply};
+use crate::bucket::{Bucket, Decision, IdempotencyRecord, Key, Outcome, apply};
 
 /// Shards are small, so that growing or sweeping one is over in well under a millisecond.
 const BUCKETS_A_SHARD: usize = 8192;
@@ -31,11 +30,6 @@ pub struct MemoryStats {
     pub evicted: u64,
 }
 
-/// Microseconds since the Unix epoch.
-pub fn system_clock() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64
-}
-
 impl MemoryStore {
     pub fn new(max_buckets: usize) -> MemoryStore {
         let count = 1 << (max_buckets / BUCKETS_A_SHARD).max(1).ilog2();
@@ -52,11 +46,14 @@ impl MemoryStore {
         let mut names: SmallVec<[(Name, usize); 4]> =
             charges.iter().enumerate().map(|(index, charge)| (self.name(&charge.key), index)).collect();
         names.sort_unstable();
-        let record = decision.record.as_ref().map(|(Record::Keep(key) | Record::Forget(key))| self.name(key));
+        let record = decision
+            .record
+            .as_ref()
+            .map(|(IdempotencyRecord::Store(key) | IdempotencyRecord::Delete(key))| self.name(key));
         let mut locked = self.lock(names.iter().map(|(name, _)| name).chain(&record));
         let now = clock();
 
-        let keep = record.filter(|_| matches!(decision.record, Some(Record::Keep(_))));
+        let keep = record.filter(|_| matches!(decision.record, Some(IdempotencyRecord::Store(_))));
         if let Some(first) = keep.and_then(|name| locked.shard(name).record(name, now))
             && first.readings.len() == charges.len()
         {

@@ -1,7 +1,7 @@
 //! What went wrong with a command, and what that says about its node.
 
 use super::address::Address;
-use crate::store::Fault;
+use crate::store::StoreError;
 
 /// Error replies that any write to the node would get.
 const NODE_WIDE: [&str; 9] =
@@ -40,10 +40,10 @@ impl Failure {
         Self::Reply(format!("unexpected reply to {command}"))
     }
 
-    pub fn fault(&self) -> Fault {
+    pub fn fault(&self) -> StoreError {
         match self {
-            Self::Lost(_) | Self::Silent => Fault::Unreachable,
-            Self::Reply(_) => Fault::ErrorReply,
+            Self::Lost(_) | Self::Silent => StoreError::Unreachable,
+            Self::Reply(_) => StoreError::ErrorReply,
         }
     }
 

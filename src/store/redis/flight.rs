@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::{FutureExt, MaybeDone, join_all, maybe_done};
 use tokio_util::sync::CancellationToken;
 
-use super::Lapse;
+use super::ApplyBy;
 use super::clock::{Clock, Sample};
 use super::deployment::Topology;
 use super::discovery::Map;
@@ -21,7 +21,7 @@ use super::node::Node;
 use super::queue::Job;
 use super::reaper::Reaper;
 use super::script::{Batch, Reply, SOURCE};
-use crate::store::Fault;
+use crate::store::StoreError;
 
 /// Redis works on one while the next is gathered and the last is answered.
 const FLIGHTS_PER_NODE: usize = 2;
@@ -183,10 +183,10 @@ impl Session {
     fn command(&self, jobs: &[Job], batch: &mut Batch) -> Command {
         let clock = self.clock.get();
         for job in jobs {
-            let deadline = match job.deadline.lapse {
-                Lapse::WithWait => Some(clock.at(job.deadline.wait_until)),
-                Lapse::Never => None,
-                Lapse::At(time) => Some(time),
+            let deadline = match job.deadline.apply_by {
+                ApplyBy::CallerTimeout => Some(clock.at(job.deadline.wait_until)),
+                ApplyBy::AnyTime => None,
+                ApplyBy::StoreTime(time) => Some(time),
             };
             batch.push(&job.decision, deadline);
         }
@@ -209,7 +209,7 @@ impl Session {
             if let (Some(reaper), Some(outcome)) = (&self.reaper, &outcome) {
                 reaper.borrow_mut().note(job.decision.charges.iter().zip(&outcome.readings), received);
             }
-            core.waiters.answer(job.ticket, outcome.ok_or(Fault::Timeout));
+            core.waiters.answer(job.ticket, outcome.ok_or(StoreError::Timeout));
         }
     }
 

@@ -26,7 +26,7 @@ mod waiters;
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -36,7 +36,7 @@ use self::health::Registry;
 pub use self::link::Value;
 use self::router::Router;
 pub use self::settings::RedisSettings;
-use super::Fault;
+use super::{ApplyBy, Deadline, ScriptObserver, StoreError};
 use crate::bucket::{Decision, Key, Outcome};
 
 /// A Redis deployment, and what all cores have seen of it. Cheap to clone, `Send` and `Sync`.
@@ -45,9 +45,6 @@ pub struct Redis {
     deployment: Arc<Deployment>,
     registry: Arc<Registry>,
 }
-
-/// Told of each script run, on the core that sent it: the round trip, and the number of decisions.
-pub type ScriptObserver = Rc<dyn Fn(Duration, usize)>;
 
 impl Redis {
     /// `None` if no Redis is configured. Does no I/O beyond reading credential and certificate files.
@@ -80,25 +77,6 @@ pub struct RedisStore {
     router: Rc<Router>,
 }
 
-/// When a decision stops being worth making.
-#[derive(Clone, Copy, Debug)]
-pub struct Deadline {
-    /// The caller gets `Fault::Timeout` at this instant.
-    pub wait_until: Instant,
-    pub lapse: Lapse,
-}
-
-/// When the script must do nothing for a decision.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lapse {
-    /// Once the caller has stopped waiting.
-    WithWait,
-    /// Never: it is sent even if the caller has gone, as refunds and usage reports are.
-    Never,
-    /// As `Never`, up to this time on Redis's clock.
-    At(i64),
-}
-
 impl RedisStore {
     /// Resolves once the first attempt to connect has succeeded or failed.
     pub async fn settled(&self) {
@@ -115,12 +93,12 @@ impl RedisStore {
         &self,
         decision: Rc<Decision>,
         deadline: Deadline,
-    ) -> impl Future<Output = Result<Outcome, Fault>> + use<> {
+    ) -> impl Future<Output = Result<Outcome, StoreError>> + use<> {
         self.router.decide(decision, deadline)
     }
 
     /// Runs a command (name first) on the node that owns `key`, off the request path.
-    pub async fn command(&self, key: &Key, command: Vec<Bytes>, timeout: Duration) -> Result<Value, Fault> {
-        tokio::time::timeout(timeout, self.router.command(key, &command)).await.unwrap_or(Err(Fault::Timeout))
+    pub async fn command(&self, key: &Key, command: Vec<Bytes>, timeout: Duration) -> Result<Value, StoreError> {
+        tokio::time::timeout(timeout, self.router.command(key, &command)).await.unwrap_or(Err(StoreError::Timeout))
     }
 }

@@ -17,7 +17,7 @@ use super::queue::{Job, Queue};
 use super::router::{Core, Router};
 use super::supervisor;
 use crate::bucket::Key;
-use crate::store::Fault;
+use crate::store::StoreError;
 
 pub struct Node {
     pub address: Address,
@@ -40,7 +40,7 @@ enum Breaker {
     /// Decisions wait for the first attempt to connect.
     Untried,
     Closed(Rc<Link>),
-    Open(Fault, Outage),
+    Open(StoreError, Outage),
     Retired,
 }
 
@@ -74,7 +74,7 @@ impl Node {
         }
     }
 
-    pub fn refuse(&self, job: &Job, fault: Fault) {
+    pub fn refuse(&self, job: &Job, fault: StoreError) {
         self.failed_key.set(self.failed_key.take().or_else(|| job.first_key().map(Key::detached)));
         self.core.waiters.answer(job.ticket, Err(fault));
     }
@@ -99,12 +99,12 @@ impl Node {
     }
 
     /// `None` before the first attempt to connect has ended.
-    pub fn link(&self) -> Option<Result<Rc<Link>, Fault>> {
+    pub fn link(&self) -> Option<Result<Rc<Link>, StoreError>> {
         match &*self.breaker.borrow() {
             Breaker::Untried => None,
             Breaker::Closed(link) => Some(Ok(link.clone())),
             Breaker::Open(fault, _) => Some(Err(*fault)),
-            Breaker::Retired => Some(Err(Fault::Unreachable)),
+            Breaker::Retired => Some(Err(StoreError::Unreachable)),
         }
     }
 

@@ -5,9 +5,9 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::waiters::{Ticket, Waiters};
-use super::{Deadline, Lapse};
+use super::{ApplyBy, Deadline};
 use crate::bucket::{Decision, Key};
-use crate::store::Fault;
+use crate::store::StoreError;
 
 /// A queue takes no more decisions once it holds this many charges.
 const MAX_QUEUED_CHARGES: usize = 32_768;
@@ -38,10 +38,10 @@ impl Job {
 
     /// Whether it is worth sending if its reply would come at `then`. If not, its caller is told so.
     pub fn is_due_by(&self, then: Instant, waiters: &Waiters) -> bool {
-        let is_due = self.deadline.lapse != Lapse::WithWait
+        let is_due = self.deadline.apply_by != ApplyBy::CallerTimeout
             || (then < self.deadline.wait_until && waiters.is_waiting(self.ticket));
         if !is_due {
-            waiters.answer(self.ticket, Err(Fault::Timeout));
+            waiters.answer(self.ticket, Err(StoreError::Timeout));
         }
         is_due
     }
@@ -52,8 +52,8 @@ impl Job {
 }
 
 pub fn keys(decision: &Decision) -> impl Iterator<Item = &Key> {
-    use crate::bucket::Record::{Forget, Keep};
-    let record = decision.record.iter().map(|(Keep(key) | Forget(key))| key);
+    use crate::bucket::IdempotencyRecord::{Delete, Store};
+    let record = decision.record.iter().map(|(Store(key) | Delete(key))| key);
     decision.charges.iter().map(|charge| &charge.key).chain(record)
 }
 
@@ -76,7 +76,7 @@ impl Queue {
     pub fn push(&mut self, job: Job, waiters: &Waiters) {
         while self.charges >= MAX_QUEUED_CHARGES {
             if self.jobs.front().is_some_and(|oldest| oldest.is_due_by(Instant::now(), waiters)) {
-                return waiters.answer(job.ticket, Err(Fault::QueueFull));
+                return waiters.answer(job.ticket, Err(StoreError::QueueFull));
             }
             self.pop();
         }

@@ -25,7 +25,7 @@ use super::routes::Routes;
 use super::waiters::{Ticket, Waiters};
 use super::{Deadline, Redis, ScriptObserver};
 use crate::bucket::{Decision, Key, Outcome};
-use crate::store::Fault;
+use crate::store::StoreError;
 
 const SLOTS: usize = 16_384;
 /// Enough for a few seconds of a slot's migration. It bounds the decisions that have no deadline.
@@ -53,7 +53,7 @@ pub struct Router {
     /// Decisions that came before the first map.
     early: RefCell<Queue>,
     /// Why there is no map, once the first attempt to get one has failed.
-    unmapped: Cell<Option<Fault>>,
+    unmapped: Cell<Option<StoreError>>,
 }
 
 /// A decision's answer to come. Dropping it gives up the wait.
@@ -63,7 +63,7 @@ pub struct Pending {
 }
 
 impl Future for Pending {
-    type Output = Result<Outcome, Fault>;
+    type Output = Result<Outcome, StoreError>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.router.core.waiters.poll(self.ticket, context)
@@ -125,7 +125,7 @@ impl Router {
                 (job.partition, job.asking) = (partition, false);
                 node.submit(job);
             }
-            None => waiters.answer(job.ticket, Err(Fault::Unreachable)),
+            None => waiters.answer(job.ticket, Err(StoreError::Unreachable)),
         }
     }
 
@@ -137,7 +137,7 @@ impl Router {
             job.with_source |= *detour == Detour::NoScript;
             job.asking = matches!(detour, Detour::Ask(_)) || job.asking && *detour == Detour::NoScript;
             if job.detours > MAX_DETOURS {
-                self.core.waiters.answer(job.ticket, Err(Fault::ErrorReply));
+                self.core.waiters.answer(job.ticket, Err(StoreError::ErrorReply));
             }
             job.detours <= MAX_DETOURS
         });
@@ -180,7 +180,7 @@ impl Router {
         None
     }
 
-    pub async fn command(self: &Rc<Self>, key: &Key, words: &[Bytes]) -> Result<Value, Fault> {
+    pub async fn command(self: &Rc<Self>, key: &Key, words: &[Bytes]) -> Result<Value, StoreError> {
         let mut asked: Option<Rc<Node>> = None;
         for detours in 1..=MAX_DETOURS {
             let ready = || match asked.clone().map(Ok).or_else(|| self.owner(key))? {
@@ -188,7 +188,7 @@ impl Router {
                 Err(fault) => Some(Err(fault)),
             };
             let (node, link) = self.wait_for(ready).await?;
-            let reply = link.send(Command::from_words(words).ok_or(Fault::ErrorReply)?);
+            let reply = link.send(Command::from_words(words).ok_or(StoreError::ErrorReply)?);
             let reply =
                 if asked.is_some() { join(link.send(Command::new("ASKING")), reply).await.1 } else { reply.await };
             let Err(failure) = reply else { return reply.map_err(|failure| failure.fault()) };
@@ -198,14 +198,14 @@ impl Router {
             }
             tokio::time::sleep(pause_before(detours)).await;
         }
-        Err(Fault::ErrorReply)
+        Err(StoreError::ErrorReply)
     }
 
     /// `None` until the first attempt to get a map has ended.
-    fn owner(&self, key: &Key) -> Option<Result<Rc<Node>, Fault>> {
+    fn owner(&self, key: &Key) -> Option<Result<Rc<Node>, StoreError>> {
         match &*self.routes.borrow() {
             Routes::Unknown => self.unmapped.get().map(Err),
-            routes => Some(routes.node(routes.partition(key)).cloned().ok_or(Fault::Unreachable)),
+            routes => Some(routes.node(routes.partition(key)).cloned().ok_or(StoreError::Unreachable)),
         }
     }
 
@@ -266,7 +266,7 @@ impl Router {
         self.core.changed.notify_waiters();
     }
 
-    pub fn fail_unmapped(&self, fault: Fault) {
+    pub fn fail_unmapped(&self, fault: StoreError) {
         self.unmapped.set(Some(fault));
         let early = self.early.borrow_mut().take_all();
         early.into_iter().for_each(|job| self.submit(job));

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use rmp::encode::{ByteBuf, write_array_len, write_sint};
 use rmp::{Marker, decode};
 
-use crate::bucket::{Charge, Decision, Key, Limit, Outcome, Reading, Record, Role, Taking};
+use crate::bucket::{Charge, Decision, IdempotencyRecord, Key, Limit, Outcome, Reading, Role, Taking};
 
 pub const SOURCE: &str = include_str!("decide.lua");
 
@@ -50,8 +50,8 @@ impl Batch {
     pub fn push(&mut self, decision: &Decision, deadline: Option<i64>) {
         let record = match &decision.record {
             None => 0,
-            Some(Record::Keep(key)) => self.number(key, None),
-            Some(Record::Forget(key)) => -self.number(key, None),
+            Some(IdempotencyRecord::Store(key)) => self.number(key, None),
+            Some(IdempotencyRecord::Delete(key)) => -self.number(key, None),
         };
         self.decisions.extend([deadline.unwrap_or(UNBOUNDED), decision.charges.len() as i64, record]);
         for charge in &decision.charges {
@@ -112,7 +112,7 @@ fn mode(charge: &Charge) -> i64 {
         Role::Veto => 0,
         Role::Quota => 1,
         Role::Shadow => 2,
-        Role::Alone => 3,
+        Role::Advisory => 3,
     };
     let taking = match charge.taking {
         Taking::IfAdmitted => 0,

@@ -7,7 +7,7 @@ use std::time::Instant;
 use tokio::sync::Notify;
 
 use crate::bucket::Outcome;
-use crate::store::Fault;
+use crate::store::StoreError;
 
 #[derive(Default)]
 pub struct Waiters {
@@ -29,7 +29,7 @@ pub struct Ticket {
 enum Seat {
     Free,
     Waiting { serial: u64, until: Instant, waker: Option<Waker> },
-    Answered(Result<Outcome, Fault>),
+    Answered(Result<Outcome, StoreError>),
 }
 
 impl Seat {
@@ -37,7 +37,7 @@ impl Seat {
         matches!(self, Seat::Waiting { serial, .. } if *serial == ticket.serial)
     }
 
-    fn answer(&mut self, result: Result<Outcome, Fault>) {
+    fn answer(&mut self, result: Result<Outcome, StoreError>) {
         if let Seat::Waiting { waker: Some(waker), .. } = std::mem::replace(self, Seat::Answered(result)) {
             waker.wake();
         }
@@ -72,15 +72,15 @@ impl Waiters {
     }
 
     /// Does nothing if the caller has been answered, or has left.
-    pub fn answer(&self, ticket: Ticket, result: Result<Outcome, Fault>) {
+    pub fn answer(&self, ticket: Ticket, result: Result<Outcome, StoreError>) {
         if let Some(seat) = self.seats.borrow_mut().get_mut(ticket.seat).filter(|seat| seat.is_waiting_for(ticket)) {
             seat.answer(result);
         }
     }
 
-    pub fn poll(&self, ticket: Ticket, context: &Context<'_>) -> Poll<Result<Outcome, Fault>> {
+    pub fn poll(&self, ticket: Ticket, context: &Context<'_>) -> Poll<Result<Outcome, StoreError>> {
         match &mut self.seats.borrow_mut()[ticket.seat] {
-            Seat::Answered(result) => return Poll::Ready(std::mem::replace(result, Err(Fault::Timeout))),
+            Seat::Answered(result) => return Poll::Ready(std::mem::replace(result, Err(StoreError::Timeout))),
             Seat::Waiting { waker: Some(waker), .. } => waker.clone_from(context.waker()),
             Seat::Waiting { waker, .. } => *waker = Some(context.waker().clone()),
             Seat::Free => {}
@@ -109,7 +109,7 @@ impl Waiters {
         let mut due: Option<Instant> = None;
         for seat in seats.iter_mut() {
             match *seat {
-                Seat::Waiting { until, .. } if until <= now => seat.answer(Err(Fault::Timeout)),
+                Seat::Waiting { until, .. } if until <= now => seat.answer(Err(StoreError::Timeout)),
                 Seat::Waiting { until, .. } => due = Some(due.map_or(until, |due| due.min(until))),
                 _ => {}
             }
@@ -129,7 +129,7 @@ mod tests {
 
     use super::*;
 
-    fn poll(waiters: &Waiters, ticket: Ticket) -> Poll<Result<Outcome, Fault>> {
+    fn poll(waiters: &Waiters, ticket: Ticket) -> Poll<Result<Outcome, StoreError>> {
         waiters.poll(ticket, &Context::from_waker(Waker::noop()))
     }
 
@@ -152,7 +152,7 @@ mod tests {
         let (patient, hasty) = (waiters.enter(later), waiters.enter(now));
         assert_eq!(waiters.due.get(), Some(now));
         waiters.expire(now);
-        assert_eq!(poll(&waiters, hasty), Poll::Ready(Err(Fault::Timeout)));
+        assert_eq!(poll(&waiters, hasty), Poll::Ready(Err(StoreError::Timeout)));
         assert_eq!((poll(&waiters, patient), waiters.due.get()), (Poll::Pending, Some(later)));
     }
 }

@@ -19,7 +19,7 @@ use self::tally::Tally;
 use super::TelemetrySettings;
 use crate::limiter::{BucketOutcome, Rejection};
 use crate::rules::{Domain, LiveRules, Policy, Rule, RuleSet};
-use crate::store::Fault;
+use crate::store::StoreError;
 
 pub const MAX_DOMAINS: usize = 1000;
 /// A request value that has been quiet this long gives up its row, if others are waiting for one.
@@ -29,7 +29,7 @@ pub const POLICIES: [Policy; 5] = [Policy::Local, Policy::Share, Policy::Allow, 
 
 /// Where each count is in its row. Rows of domains, rules and values all start with one for each outcome.
 pub mod slot {
-    use super::{BucketOutcome, Fault, POLICIES, Policy, Rejection};
+    use super::{BucketOutcome, POLICIES, Policy, Rejection, StoreError};
 
     const OUTCOMES: usize = BucketOutcome::ALL.len();
 
@@ -45,12 +45,12 @@ pub mod slot {
     pub const HITS: usize = OUTCOMES + 1;
 
     // The replica's row, which starts with the failures.
-    pub const UNKNOWN_DOMAIN: usize = Fault::ALL.len() * POLICIES.len();
+    pub const UNKNOWN_DOMAIN: usize = StoreError::ALL.len() * POLICIES.len();
     /// The first of one for each cause.
     pub const REJECTED: usize = UNKNOWN_DOMAIN + 1;
     pub const REPLICA_SLOTS: usize = REJECTED + Rejection::ALL.len();
 
-    pub fn failure(fault: Fault, policy: Policy) -> usize {
+    pub fn failure(fault: StoreError, policy: Policy) -> usize {
         fault as usize * POLICIES.len() + policy as usize
     }
 }

@@ -3,8 +3,9 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tidegate::store::Fault;
-use tidegate::store::redis::{Lapse, Value};
+use tidegate::store::ApplyBy;
+use tidegate::store::StoreError;
+use tidegate::store::redis::Value;
 
 use super::harness::{BRIEF, Store, assert_exact, deadline, take, tenant, used};
 use crate::support::{PATIENCE, RedisServer, TcpProxy, eventually};
@@ -48,8 +49,10 @@ fn a_cancelled_decision_is_not_sent_unless_it_outlives_its_caller() {
     let server = RedisServer::start();
     let store = Store::connect(&server.url());
     store.run(async |store| {
-        for (key, lapse) in [("cancelled", Lapse::WithWait), ("report", Lapse::Never), ("past", Lapse::At(1))] {
-            drop(store.decide(Rc::new(take(&[key], 1)), deadline(PATIENCE, lapse)));
+        for (key, apply_by) in
+            [("cancelled", ApplyBy::CallerTimeout), ("report", ApplyBy::AnyTime), ("past", ApplyBy::StoreTime(1))]
+        {
+            drop(store.decide(Rc::new(take(&[key], 1)), deadline(PATIENCE, apply_by)));
         }
     });
     assert_eq!(["cancelled", "report", "past"].map(|key| store.used(key)), [0, 1, 0]);
@@ -59,7 +62,7 @@ fn a_cancelled_decision_is_not_sent_unless_it_outlives_its_caller() {
 fn an_expired_decision_is_dropped_unsent() {
     let server = RedisServer::start();
     let store = Store::connect(&server.url());
-    assert_eq!(store.hit_within("key", Duration::ZERO), Err(Fault::Timeout));
+    assert_eq!(store.hit_within("key", Duration::ZERO), Err(StoreError::Timeout));
     assert_eq!((store.hit("key"), server.calls("evalsha")), (Ok(1), 1));
 }
 
@@ -69,7 +72,7 @@ fn the_queue_is_bounded() {
     let store = Store::connect(&server.url());
     let answers = store.decide_all(vec![take(&["key"; 64], 1); 600]);
     assert!(answers[..512].iter().all(Result::is_ok));
-    assert_eq!(answers[512..], vec![Err(Fault::QueueFull); 88]);
+    assert_eq!(answers[512..], vec![Err(StoreError::QueueFull); 88]);
     assert!(store.hit("key").is_ok() && !store.node().breaker_open);
 }
 
@@ -80,7 +83,7 @@ fn short_deadlines_open_no_breaker_and_charge_nothing() {
     let store = Store::connect(&proxy.url());
     proxy.delay(BRIEF);
     for _ in 0..40 {
-        assert_eq!(store.hit_within("key", BRIEF / 4), Err(Fault::Timeout));
+        assert_eq!(store.hit_within("key", BRIEF / 4), Err(StoreError::Timeout));
     }
     assert_eq!((store.hit("key"), store.node().last_error, proxy.connections()), (Ok(1), None, 1));
 }
@@ -117,7 +120,7 @@ fn commands_run_in_the_chosen_database_over_a_unix_socket() {
     server.command(&["PING"]);
     let store = Store::connect(&format!("unix://{}?db=3", socket.display()));
     assert_eq!(store.command("key", &["INCR", "key"]), Ok(Value::Integer(1)));
-    assert_eq!(store.command("key", &["LPOP", "key"]), Err(Fault::ErrorReply));
+    assert_eq!(store.command("key", &["LPOP", "key"]), Err(StoreError::ErrorReply));
     assert_eq!(
         store.command("key", &["MGET", "key", "no"]),
         Ok(Value::Array(vec![Value::Bytes("1".into()), Value::Nil]))

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tidegate::store::Fault;
+use tidegate::store::StoreError;
 use tidegate::store::redis::{NodeReport, Redis, Value};
 
 use super::harness::{BRIEF, Store, assert_exact, take, tenant, used};
@@ -39,7 +39,7 @@ fn every_shard_is_used_however_the_cluster_is_named() {
     let before = scripts();
     assert_exact(&stores[0], &tenants[..6], 25, 10);
     assert_eq!(scripts() - before, 6, "one script for each slot");
-    assert_eq!(stores[0].decide_all(vec![take(&[&tenant(0), &tenant(1)], 1)]), [Err(Fault::Unreachable)]);
+    assert_eq!(stores[0].decide_all(vec![take(&[&tenant(0), &tenant(1)], 1)]), [Err(StoreError::Unreachable)]);
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn a_slot_is_followed_through_its_migration() {
     assert_eq!(store.command(&tenant(0), &["EXISTS", &tenant(0)]), Ok(Value::Integer(1)));
 
     let both = || vec![take(&[&tenant(0), &missing], 0)];
-    assert_eq!(store.queue(both(), BRIEF).wait(), [Err(Fault::Timeout)]);
+    assert_eq!(store.queue(both(), BRIEF).wait(), [Err(StoreError::Timeout)]);
     let patient = store.queue(both(), PATIENCE);
     let is_reported = |node: &NodeReport| node.last_error.as_ref().is_some_and(|error| error.contains("turned away"));
     eventually("the slot is reported", || store.redis.nodes().iter().any(is_reported));
@@ -112,5 +112,5 @@ fn a_plain_server_given_as_a_cluster_is_named() {
     let server = RedisServer::start();
     let store = Store::with_flags(&["--redis-type=cluster", "--redis-url", &server.address()]);
     store.wait_until_open("cluster support disabled");
-    assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+    assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
 }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use tidegate::store::Fault;
+use tidegate::store::StoreError;
 
 use super::harness::{BRIEF, Store, take, used};
 use crate::support::{PATIENCE, RedisServer, TcpProxy, eventually, free_port};
@@ -15,8 +15,8 @@ fn it_starts_without_redis_and_follows_it_through_a_restart() {
     let store = Store::connect(&server.url());
     store.wait_until_open("Connection refused");
     for _ in 0..2 {
-        assert_eq!(store.hit("key"), Err(Fault::Unreachable));
-        assert_eq!(store.command("key", &["PING"]), Err(Fault::Unreachable));
+        assert_eq!(store.hit("key"), Err(StoreError::Unreachable));
+        assert_eq!(store.command("key", &["PING"]), Err(StoreError::Unreachable));
         server.restart();
         store.wait_until_closed();
         assert_eq!(store.hit("key"), Ok(1));
@@ -36,7 +36,7 @@ fn a_script_whose_connection_is_cut_is_not_sent_again() {
     proxy.cut();
     proxy.delay(Duration::ZERO);
     proxy.heal();
-    assert_eq!(answer.wait(), [Err(Fault::Unreachable)]);
+    assert_eq!(answer.wait(), [Err(StoreError::Unreachable)]);
     assert_eq!(store.used("key"), 1);
 }
 
@@ -46,7 +46,7 @@ fn a_connection_that_loses_replies_is_replaced_and_closed() {
     let proxy = TcpProxy::start(server.port());
     let store = Store::connect(&proxy.url());
     proxy.lose_replies();
-    assert_eq!(store.hit_within("key", Duration::from_secs(1)), Err(Fault::Timeout));
+    assert_eq!(store.hit_within("key", Duration::from_secs(1)), Err(StoreError::Timeout));
     eventually("a new connection has hung too", || proxy.connections() > 2);
     proxy.heal();
     assert_eq!(store.used("key"), 1);
@@ -59,7 +59,7 @@ fn silence_under_steady_traffic_opens_the_breaker_and_the_thaw_charges_nothing()
     let store = Store::connect(&server.url());
     assert_eq!(store.hit("key"), Ok(1));
     server.freeze();
-    eventually("calls are refused at once", || store.hit_within("key", BRIEF).unwrap_err() == Fault::Unreachable);
+    eventually("calls are refused at once", || store.hit_within("key", BRIEF).unwrap_err() == StoreError::Unreachable);
     store.wait_until_open("stopped answering");
     server.thaw();
     assert_eq!(store.used("key"), 1);
@@ -87,12 +87,12 @@ fn a_patient_caller_is_not_failed_while_its_script_may_still_run() {
 /// The server answers `PING` all along, so only a probe that writes keeps the breaker open.
 #[track_caller]
 fn assert_stays_open(store: &Store, server: &RedisServer, cause: &str) {
-    assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+    assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
     store.wait_until_open(cause);
     let refusals = || server.info(&format!("errorstat_{cause}")).map_or(0, |count| count[6..].parse().unwrap());
     let (scripts, before): (_, u32) = (server.info("cmdstat_evalsha"), refusals());
     eventually("the probe has failed again", || {
-        assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+        assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
         refusals() > before + 2
     });
     assert_eq!(server.info("cmdstat_evalsha"), scripts);
@@ -129,7 +129,7 @@ fn a_server_busy_with_another_script_opens_the_breaker() {
         let long = "for _ = 1, 1e10 do end";
         scope.spawn(|| server.try_command(&["EVAL", long, "0"]));
         eventually("the server is busy", || server.try_command(&["PING"]).is_err());
-        assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+        assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
         store.wait_until_open("BUSY");
         server.command(&["SCRIPT", "KILL"]);
     });
@@ -146,6 +146,6 @@ fn a_server_that_is_loading_opens_the_breaker_and_then_has_the_old_counts() {
     server.command(&["SAVE"]);
     server.restart();
     store.wait_until_open("LOADING");
-    assert_eq!(store.hit("key"), Err(Fault::ErrorReply));
+    assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
     assert_eq!(store.used("key"), 1);
 }

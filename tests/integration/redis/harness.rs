@@ -9,14 +9,15 @@ use bytes::Bytes;
 use clap::Parser;
 use futures_util::future::join_all;
 use tidegate::bucket::{Algorithm, Charge, Decision, Key, Limit, Outcome, Period, Role, Taking};
-use tidegate::store::Fault;
-use tidegate::store::redis::{Deadline, Lapse, NodeReport, Redis, RedisSettings, RedisStore, Value};
+use tidegate::store::StoreError;
+use tidegate::store::redis::{NodeReport, Redis, RedisSettings, RedisStore, Value};
+use tidegate::store::{ApplyBy, Deadline};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::support::{PATIENCE, eventually, eventually_some};
 
 type Work = Box<dyn FnOnce(RedisStore) + Send>;
-pub type Answers = Vec<Result<Outcome, Fault>>;
+pub type Answers = Vec<Result<Outcome, StoreError>>;
 
 pub struct Store {
     pub redis: Redis,
@@ -70,7 +71,7 @@ impl Store {
     /// Queues all the decisions in one go.
     pub fn queue(&self, decisions: Vec<Decision>, wait: Duration) -> Later<Answers> {
         self.spawn(async move |store| {
-            let deadline = deadline(wait, Lapse::WithWait);
+            let deadline = deadline(wait, ApplyBy::CallerTimeout);
             let pending: Vec<_> = decisions.into_iter().map(|each| store.decide(Rc::new(each), deadline)).collect();
             join_all(pending).await
         })
@@ -81,11 +82,11 @@ impl Store {
     }
 
     /// Takes a token, and says how many are then in use.
-    pub fn hit(&self, key: &str) -> Result<i64, Fault> {
+    pub fn hit(&self, key: &str) -> Result<i64, StoreError> {
         used(&self.decide_all(vec![take(&[key], 1)])[0])
     }
 
-    pub fn hit_within(&self, key: &str, wait: Duration) -> Result<i64, Fault> {
+    pub fn hit_within(&self, key: &str, wait: Duration) -> Result<i64, StoreError> {
         used(&self.queue(vec![take(&[key], 1)], wait).wait()[0])
     }
 
@@ -95,7 +96,7 @@ impl Store {
         eventually_some("Redis answers", || used(&self.queue(vec![take(&[key], 0)], BRIEF * 10).wait()[0]).ok())
     }
 
-    pub fn command(&self, key: &str, words: &[&str]) -> Result<Value, Fault> {
+    pub fn command(&self, key: &str, words: &[&str]) -> Result<Value, StoreError> {
         let (key, words) = (Key::from(key), words.iter().map(|word| Bytes::from(word.to_string())).collect());
         self.run(async move |store| store.command(&key, words, PATIENCE / 2).await)
     }
@@ -139,8 +140,8 @@ impl<T> Later<T> {
 /// A wait for calls that are meant to time out.
 pub const BRIEF: Duration = Duration::from_millis(50);
 
-pub fn deadline(wait: Duration, lapse: Lapse) -> Deadline {
-    Deadline { wait_until: Instant::now() + wait, lapse }
+pub fn deadline(wait: Duration, apply_by: ApplyBy) -> Deadline {
+    Deadline { wait_until: Instant::now() + wait, apply_by }
 }
 
 /// Takes from buckets that neither refill nor run out within a test.
@@ -159,7 +160,7 @@ pub fn take(keys: &[&str], tokens: i64) -> Decision {
 }
 
 /// The tokens in use in a decision's first bucket.
-pub fn used(answer: &Result<Outcome, Fault>) -> Result<i64, Fault> {
+pub fn used(answer: &Result<Outcome, StoreError>) -> Result<i64, StoreError> {
     answer.as_ref().map(|outcome| outcome.readings[0].used).map_err(|fault| *fault)
 }
 

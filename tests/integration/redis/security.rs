@@ -4,7 +4,7 @@ use std::fs;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
-use tidegate::store::Fault;
+use tidegate::store::StoreError;
 
 use super::harness::{Store, assert_exact, tenant};
 use crate::support::{RedisCluster, RedisServer, eventually, free_port, repo_path};
@@ -22,7 +22,7 @@ fn a_missing_or_wrong_password_is_named() {
     for (login, cause) in [("", "NOAUTH"), (":wrong@", "WRONGPASS")] {
         let store = Store::connect(&format!("redis://{login}{}", server.address()));
         store.wait_until_open(cause);
-        assert_eq!((store.hit("key"), store.node().address), (Err(Fault::ErrorReply), server.address()));
+        assert_eq!((store.hit("key"), store.node().address), (Err(StoreError::ErrorReply), server.address()));
     }
     assert_eq!(Store::connect(&format!("redis://:right@{}", server.address())).hit("key"), Ok(1));
 }
@@ -49,7 +49,7 @@ fn a_forbidden_key_opens_no_breaker_and_is_not_quoted() {
     let server = RedisServer::start_with(&["--requirepass", "admin"]);
     documented_acl_user(&server, "pw");
     let store = Store::connect(&format!("redis://tidegate:pw@{}", server.address()));
-    assert_eq!((store.hit("other:{acme}"), store.hit(&tenant(0))), (Err(Fault::ErrorReply), Ok(1)));
+    assert_eq!((store.hit("other:{acme}"), store.hit(&tenant(0))), (Err(StoreError::ErrorReply), Ok(1)));
     let error = store.node().last_error.unwrap();
     assert!(error.contains("NOPERM") && !error.contains("acme"), "{error}");
 }
@@ -63,7 +63,7 @@ fn a_cluster_node_whose_map_is_forbidden_is_named_and_not_half_used() {
     cluster.nodes[0].command(&["ACL", "SETUSER", "tidegate", "-cluster", "-info"]);
     let store = Store::connect(&url);
     store.wait_until_open("cluster");
-    assert!((0..6).all(|number| store.hit(&tenant(number)) == Err(Fault::ErrorReply)));
+    assert!((0..6).all(|number| store.hit(&tenant(number)) == Err(StoreError::ErrorReply)));
 }
 
 /// An authority, `ca.pem`, and the certificates that it has signed.
@@ -129,7 +129,7 @@ fn tls_never_falls_back_to_plain_text() {
     let (server, trusted) = (RedisServer::start(), Authority::new());
     let url = format!("rediss://{}", server.address());
     let store = Store::with_flags(&["--redis-url", &url, "--redis-tls-cacert", &trusted.path("ca.pem")]);
-    assert_eq!((store.hit("key"), server.calls("evalsha")), (Err(Fault::Unreachable), 0));
+    assert_eq!((store.hit("key"), server.calls("evalsha")), (Err(StoreError::Unreachable), 0));
 }
 
 #[test]
@@ -138,12 +138,12 @@ fn a_client_certificate_is_shown_and_a_renewed_one_is_picked_up() {
     let (_server, port) = authority.server(&[]);
     let (url, trusted) = (format!("rediss://localhost:{port}"), authority.path("ca.pem"));
     let flags = ["--redis-url", &url, "--redis-tls-cacert", &trusted];
-    assert_eq!(Store::with_flags(&flags).hit("key"), Err(Fault::Unreachable));
+    assert_eq!(Store::with_flags(&flags).hit("key"), Err(StoreError::Unreachable));
 
     let [certificate, key] = stranger.issue("client");
     let identity = ["--redis-tls-client-cert", &certificate, "--redis-tls-client-key", &key];
     let store = Store::with_flags(&[flags, identity].concat());
-    assert_eq!(store.hit("key"), Err(Fault::Unreachable));
+    assert_eq!(store.hit("key"), Err(StoreError::Unreachable));
     for (renewed, path) in authority.issue("client").iter().zip([&certificate, &key]) {
         fs::rename(renewed, path).unwrap();
     }

@@ -1,4 +1,4 @@
-use tidegate::store::Fault;
+use tidegate::store::StoreError;
 
 use super::harness::Store;
 use crate::support::{RedisSentinel, eventually};
@@ -43,7 +43,10 @@ fn it_does_without_the_sentinels_once_it_knows_the_primary() {
 
     set.sentinels[0].kill();
     let store = Store::connect(&set.url());
-    assert_eq!((store.hit("key"), store.open_breakers()), (Err(Fault::Unreachable), vec![set.sentinels[0].address()]));
+    assert_eq!(
+        (store.hit("key"), store.open_breakers()),
+        (Err(StoreError::Unreachable), vec![set.sentinels[0].address()])
+    );
     set.sentinels[0].restart();
     assert_eq!(store.used("key"), 0);
     set.sentinels[0].kill();

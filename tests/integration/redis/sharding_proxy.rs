@@ -1,6 +1,6 @@
 //! Envoy's Redis proxy filter, which routes a script by its first key, in front of two servers.
 
-use tidegate::store::Fault;
+use tidegate::store::StoreError;
 use tidegate::store::redis::Redis;
 
 use super::harness::{Store, assert_exact, tenant};
@@ -41,7 +41,7 @@ fn a_script_covers_one_tag_and_a_dead_shard_fails_only_its_own() {
     assert_eq!(shards[1].keys("*").len(), kept.len(), "no bucket is on both");
 
     shards[0].kill();
-    assert_eq!(store.hit(&tenant(lost[0])), Err(Fault::ErrorReply));
+    assert_eq!(store.hit(&tenant(lost[0])), Err(StoreError::ErrorReply));
     assert_exact(&store, &kept, 20, 5);
     assert_exact(&Store::connect(&envoy.address().to_string()), &kept, 25, 5);
     shards[0].restart();

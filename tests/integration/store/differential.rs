@@ -3,7 +3,9 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tidegate::bucket::Algorithm::*;
-use tidegate::bucket::{Algorithm, Charge, Decision, Key, Limit, MAX_COUNT, MAX_TOKENS, Period, Record, Role, Taking};
+use tidegate::bucket::{
+    Algorithm, Charge, Decision, IdempotencyRecord, Key, Limit, MAX_COUNT, MAX_TOKENS, Period, Role, Taking,
+};
 
 use super::twins::{DAY, SECOND, START, Twins, key, magnitude, pick};
 
@@ -32,7 +34,7 @@ fn charge(random: &mut StdRng, key: &Key, limit: Limit) -> Charge {
         5 => (1, tokens, Taking::UpTo),
         _ => (tokens, tokens, Taking::IfAdmitted),
     };
-    let role = pick(random, &[Role::Veto, Role::Veto, Role::Quota, Role::Shadow, Role::Alone]);
+    let role = pick(random, &[Role::Veto, Role::Veto, Role::Quota, Role::Shadow, Role::Advisory]);
     Charge { key: key.clone(), limit, need, take, taking, role, slot: pick(random, &[0, 0, 1, 257, u64::MAX]) }
 }
 
@@ -90,7 +92,7 @@ fn on_records() {
     let twins = Twins::new(true);
     let charge = Charge::new(key("bucket"), Limit::new(FixedWindow, 2, Period::Micros(DAY as u64), None), 1);
     let with = |record| Decision { charges: vec![charge.clone()], record: Some(record) };
-    let keep = |id| with(Record::Keep(key(id)));
+    let keep = |id| with(IdempotencyRecord::Store(key(id)));
     let seen = |decisions: &[Decision], now| -> Vec<_> {
         let outcomes = twins.batch(decisions, now).into_iter();
         outcomes.map(|outcome| (outcome.repeated, outcome.readings[0].had_room, outcome.readings[0].used)).collect()
@@ -98,7 +100,7 @@ fn on_records() {
 
     let first = seen(&[keep("a"), keep("a"), keep("b"), keep("c")], START);
     assert_eq!(first, [(false, true, 1), (true, true, 1), (false, true, 2), (false, false, 2)]);
-    let undo = Decision { charges: vec![charge.refund(1)], record: Some(Record::Forget(key("b"))) };
+    let undo = Decision { charges: vec![charge.refund(1)], record: Some(IdempotencyRecord::Delete(key("b"))) };
     let later = seen(&[keep("a"), undo, keep("c"), keep("b")], START + 59 * SECOND);
     assert_eq!(later, [(true, true, 1), (false, true, 1), (false, true, 2), (false, false, 2)]);
     assert_eq!(seen(&[keep("a")], START + 60 * SECOND), [(false, false, 2)]);

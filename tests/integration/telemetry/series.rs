@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 
 use clap::Parser;
+use tidegate::clock::Clock;
 use tidegate::fleet::Fleet;
 use tidegate::limiter::{Descriptor, Engine, Limiter, LimiterSettings, Request};
+use tidegate::rules::{Capabilities, LiveRules};
 use tidegate::rules::{Entry, RuleSettings};
+use tidegate::store::Stores;
 use tidegate::telemetry::{Telemetry, TelemetrySettings};
 
 use super::scrape;
@@ -36,7 +39,8 @@ fn a_million_tenants_add_no_series() {
     let file = tempfile::NamedTempFile::with_suffix(".yaml").unwrap();
     std::fs::write(&file, super::RULES).unwrap();
     let settings = Settings::parse_from(["tidegate", "--use-prometheus", "--rules", file.path().to_str().unwrap()]);
-    let engine = Engine::start(settings.limiter, &settings.rules, None).unwrap();
+    let rules = LiveRules::watch(&settings.rules, Capabilities::ALL).unwrap();
+    let engine = Engine::new(settings.limiter, rules, Stores::embedded(Clock::system()));
     let telemetry = Telemetry::start(&settings.telemetry, engine.clone(), Fleet::new(engine.clone())).unwrap();
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

@@ -41,9 +41,9 @@ impl StatusReport {
             problems: Vec::new(),
             loaded: rules.domains().iter().map(|domain| domain.name.clone()).collect(),
             domains,
-            redis: engine.redis.as_ref().map(Redis::nodes),
-            global_redis: engine.global_redis.as_ref().map(Redis::nodes),
-            reload_error: engine.rules.report().error,
+            redis: engine.stores().redis().map(Redis::nodes),
+            global_redis: engine.stores().global_redis().map(Redis::nodes),
+            reload_error: engine.rules().report().error,
         };
         let nodes = report.redis.iter().chain(&report.global_redis).flatten();
         let all = nodes.filter_map(node_problem).chain(report.domains.iter().flat_map(DomainStatus::problems));
@@ -61,8 +61,8 @@ impl DomainStatus {
             name: domain.name.clone(),
             switch,
             switch_age_seconds: age.map(|age| age.as_secs()),
-            counted_replicas: fleet.id().map(|_| engine.controls.replicas(&domain.name)),
-            counted_regions: fleet.id().map(|_| engine.controls.regions(&domain.name)),
+            counted_replicas: fleet.id().map(|_| engine.controls().replicas(&domain.name)),
+            counted_regions: fleet.id().map(|_| engine.controls().regions(&domain.name)),
             replicas: members.replicas,
             store_error: members.fault.map(|fault| fault.to_string()),
         }

@@ -1,0 +1,20 @@
+use super::redis::RedisSettings;
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Stores")]
+pub struct StoreSettings {
+    /// The most buckets held in memory, at under 100 bytes each; past it, those nearest to full are dropped
+    #[arg(long, env = "MEMORY_MAX_BUCKETS", value_name = "COUNT")]
+    pub memory_max_buckets: Option<usize>,
+
+    /// This replica's region, for limits with `scope: global`
+    #[arg(long, env = "REGION", value_name = "NAME")]
+    pub region: Option<String>,
+
+    /// The Redis that holds the budgets of limits with `scope: global`
+    #[arg(long, env = "GLOBAL_REDIS_URL", value_name = "URL", hide_env_values = true)]
+    pub global_redis_url: Option<String>,
+
+    #[command(flatten)]
+    pub redis: RedisSettings,
+}

@@ -1,0 +1,90 @@
+//! The stores that a replica is configured with.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+
+use super::StoreSettings;
+use super::memory::MemoryStore;
+use super::redis::Redis;
+use crate::clock::Clock;
+
+const EMBEDDED_BUCKETS: usize = 12_000_000;
+/// This bound is lower, so that an outage does not take a replica past a memory limit that was sized for normal days.
+const FALLBACK_BUCKETS: usize = 1_000_000;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// The pause between shards lets a worker that shares the sweeper's core run.
+const SWEEP_PAUSE: Duration = Duration::from_millis(2);
+
+/// The stores as all threads share them. Each thread opens connections of its own.
+pub struct Stores {
+    memory: Arc<MemoryStore>,
+    clock: Clock,
+    redis: Option<Redis>,
+    global_redis: Option<Redis>,
+    region: Option<String>,
+}
+
+impl Stores {
+    /// Checks the settings. It opens no connection.
+    pub fn from_settings(settings: &StoreSettings) -> anyhow::Result<Stores> {
+        let redis = Redis::from_settings(&settings.redis)?;
+        let global_redis =
+            settings.global_redis_url.as_deref().map(Redis::from_url).transpose().context("GLOBAL_REDIS_URL")?;
+        if global_redis.is_some() {
+            ensure!(
+                redis.is_some(),
+                "GLOBAL_REDIS_URL needs REDIS_URL: a region spends its tokens in a Redis of its own"
+            );
+            ensure!(
+                settings.region.is_some(),
+                "GLOBAL_REDIS_URL needs REGION, a name that this region's replicas share"
+            );
+        }
+        let default_buckets = if redis.is_some() { FALLBACK_BUCKETS } else { EMBEDDED_BUCKETS };
+        let memory = Arc::new(MemoryStore::new(settings.memory_max_buckets.unwrap_or(default_buckets)));
+        Ok(Stores { memory, clock: Clock::system(), redis, global_redis, region: settings.region.clone() })
+    }
+
+    /// The embedded store alone, on any clock.
+    pub fn embedded(clock: Clock) -> Stores {
+        let memory = Arc::new(MemoryStore::new(EMBEDDED_BUCKETS));
+        Stores { memory, clock, redis: None, global_redis: None, region: None }
+    }
+
+    /// Starts a thread that drops refilled buckets from memory, for as long as the stores live.
+    pub fn start_sweeper(&self) -> std::io::Result<()> {
+        let (memory, clock) = (Arc::downgrade(&self.memory), self.clock.clone());
+        std::thread::Builder::new().name("sweeper".into()).spawn(move || sweep(&memory, &clock)).map(drop)
+    }
+
+    /// The embedded store, which holds the fallback's buckets when there is a Redis.
+    pub fn memory(&self) -> &MemoryStore {
+        &self.memory
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    pub fn redis(&self) -> Option<&Redis> {
+        self.redis.as_ref()
+    }
+
+    pub fn global_redis(&self) -> Option<&Redis> {
+        self.global_redis.as_ref()
+    }
+
+    pub fn region(&self) -> Option<&str> {
+        self.region.as_deref()
+    }
+}
+
+fn sweep(memory: &Weak<MemoryStore>, clock: &Clock) {
+    loop {
+        std::thread::sleep(SWEEP_INTERVAL);
+        let Some(memory) = memory.upgrade() else { return };
+        memory.sweep(clock.now(), || std::thread::sleep(SWEEP_PAUSE));
+    }
+}
