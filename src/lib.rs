@@ -10,6 +10,7 @@ pub mod clock;
 pub mod fleet;
 pub mod limiter;
 pub mod load;
+pub mod operate;
 pub mod rules;
 pub mod server;
 pub mod settings;
