@@ -131,6 +131,11 @@ impl Limit {
         Limit { algorithm, count, period, capacity, allows_debt: false, shape, stamp: stamp(shape, capacity, false) }
     }
 
+    /// A region's share of a global budget. It holds what was paid in, for `lifetime_micros`, and never refills.
+    pub fn pool(lifetime_micros: u64) -> Limit {
+        Limit::new(Algorithm::Pool, 0, Period::Micros(lifetime_micros), None)
+    }
+
     /// The same limit for `charge: after`, where usage may exceed the capacity and is then paid off.
     pub fn with_debt(self) -> Limit {
         Limit { allows_debt: true, stamp: stamp(self.shape, self.capacity, true), ..self }
