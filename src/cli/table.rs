@@ -1,6 +1,6 @@
-//! Tables for people.
+//! Formats tables and untrusted text for a terminal.
 
-/// Aligned columns under a header. Control characters in a cell are escaped, so that no value drives the terminal.
+/// Aligns the rows under a header, with each cell made [`printable`].
 pub fn render(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header);
@@ -13,14 +13,7 @@ pub fn render(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> S
     table.trim_fmt()
 }
 
+/// Escapes control characters, so that a value cannot send commands to the terminal.
 pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }

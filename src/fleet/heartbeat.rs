@@ -1,4 +1,4 @@
-//! What a replica does each second.
+//! Sends this replica's heartbeats each second, and applies the replies: member counts and the kill switch.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -7,10 +7,10 @@ use futures_util::future::join_all;
 use tokio::time::{MissedTickBehavior, interval_at, timeout};
 use tokio_util::sync::DropGuard;
 
-use super::activity::rows_for_each;
-use super::board::{Board, Echo};
-use super::census::Census;
-use super::{DomainState, Fleet, PERIOD};
+use super::activity::rows_per_replica;
+use super::keys::{FleetKeys, HeartbeatReply};
+use super::member_count::MemberCount;
+use super::{DomainState, Fleet, HEARTBEAT_PERIOD};
 use crate::rules::Domain;
 use crate::store::StoreError;
 use crate::store::redis::{Redis, RedisStore};
@@ -18,41 +18,41 @@ use crate::store::redis::{Redis, RedisStore};
 /// The longest that an unresponsive Redis delays the start, before the first heartbeat's own timeout.
 const CONNECT_WAIT: Duration = Duration::from_secs(2);
 
-/// Resolves after the first heartbeats. `left` is dropped once they have been withdrawn.
+/// Sends the first heartbeats, and spawns the task that sends the rest. It drops `left` once it has withdrawn them.
 pub(super) async fn start(fleet: Fleet, left: DropGuard) {
-    let engine = fleet.0.engine.clone();
-    let home = async {
-        let store = connect(engine.stores().redis()?).await;
-        beat_replica(&fleet, &store).await;
+    let stores = fleet.0.engine.stores();
+    let regional = async {
+        let store = connect(stores.redis()?).await;
+        send_replica_heartbeats(&fleet, &store).await;
         Some(store)
     };
     let global = async {
-        let region = engine.stores().region()?;
-        let store = connect(engine.stores().global_redis()?).await;
-        beat_region(&fleet, &store, region).await;
+        let region = stores.region()?;
+        let store = connect(stores.global_redis()?).await;
+        send_region_heartbeats(&fleet, &store, region).await;
         Some((store, region.to_owned()))
     };
-    let (home, global) = tokio::join!(home, global);
+    let (regional, global) = tokio::join!(regional, global);
 
     tokio::task::spawn_local(async move {
         // Three loops, so that neither Redis can delay the other's heartbeats, or the sampling.
-        let sampling = repeat(async || {
-            fleet.0.recorder.tick(Instant::now());
+        let sampling = every_period(async || {
+            fleet.0.tracker.tick(Instant::now());
             forget_unloaded(&fleet);
         });
         let replica = async {
-            let Some(store) = &home else { return };
-            repeat(async || beat_replica(&fleet, store).await).await;
+            let Some(store) = &regional else { return };
+            every_period(async || send_replica_heartbeats(&fleet, store).await).await;
         };
         let region = async {
             let Some((store, region)) = &global else { return };
-            repeat(async || beat_region(&fleet, store, region).await).await;
+            every_period(async || send_region_heartbeats(&fleet, store, region).await).await;
         };
         fleet.0.leaving.run_until_cancelled(async { tokio::join!(sampling, replica, region) }).await;
 
-        if let Some(store) = &home {
-            let rules = engine.rules().current().clone();
-            let withdraw = async |name| Board::of_replicas(store, &rules, name).withdraw(&fleet.0.id).await;
+        if let Some(store) = &regional {
+            let rules = fleet.rules();
+            let withdraw = async |name| FleetKeys::of_replicas(store, &rules, name).withdraw(&fleet.0.id).await;
             join_all(rules.domains().iter().map(|domain| withdraw(&domain.name))).await;
         }
         drop(left);
@@ -61,17 +61,17 @@ pub(super) async fn start(fleet: Fleet, left: DropGuard) {
 
 async fn connect(redis: &Redis) -> RedisStore {
     let store = redis.connect(None);
-    settle(&store).await;
+    wait_for_connection(&store).await;
     store
 }
 
-pub(super) async fn settle(store: &RedisStore) {
+pub(super) async fn wait_for_connection(store: &RedisStore) {
     // A command then fails by itself if Redis is still out of reach.
     let _ = timeout(CONNECT_WAIT, store.settled()).await;
 }
 
-async fn repeat(work: impl AsyncFn()) {
-    let mut ticks = interval_at(tokio::time::Instant::now() + PERIOD, PERIOD);
+async fn every_period(work: impl AsyncFn()) {
+    let mut ticks = interval_at(tokio::time::Instant::now() + HEARTBEAT_PERIOD, HEARTBEAT_PERIOD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
@@ -79,72 +79,79 @@ async fn repeat(work: impl AsyncFn()) {
     }
 }
 
-/// A kill switch is kept, in case its domain comes back.
+/// Drops the state of domains that are no longer loaded. One with a kill switch is kept, in case it comes back.
 fn forget_unloaded(fleet: &Fleet) {
-    let rules = fleet.0.engine.rules().current();
+    let rules = fleet.rules();
     let wanted = |name: &str, state: &DomainState| {
         rules.domain(name.as_bytes()).is_some() || state.switch.age(Instant::now()).is_some()
     };
     fleet.0.domains.lock().retain(|name, state| wanted(name, state));
 }
 
-async fn beat_replica(fleet: &Fleet, store: &RedisStore) {
-    let rules = fleet.0.engine.rules().current().clone();
-    let beat = async |domain: &Domain| {
-        if let Err(fault) = beat_domain(fleet, &Board::of_replicas(store, &rules, &domain.name), domain).await {
-            tracing::debug!(domain = domain.name, %fault, "a heartbeat failed");
+async fn send_replica_heartbeats(fleet: &Fleet, store: &RedisStore) {
+    let rules = fleet.rules();
+    let send = async |domain: &Domain| {
+        if let Err(error) = sync_domain(fleet, &FleetKeys::of_replicas(store, &rules, &domain.name), domain).await {
+            tracing::debug!(domain = domain.name, fault = %error, "a heartbeat failed");
         }
     };
-    join_all(rules.domains().iter().map(beat)).await;
-    fleet.0.engine.controls().set_replicas(counts(fleet, |state| &state.replicas));
+    join_all(rules.domains().iter().map(send)).await;
+    fleet.0.engine.controls().set_replicas(member_counts(fleet, |state| &state.replicas));
 }
 
-async fn beat_domain(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Result<(), StoreError> {
-    let (echo, switch_moved) = exchange(fleet, board, domain).await?;
-    if switch_moved {
-        // Whoever turned it is waiting to hear that it has arrived.
-        exchange(fleet, board, domain).await?;
+async fn sync_domain(fleet: &Fleet, keys: &FleetKeys<'_>, domain: &Domain) -> Result<(), StoreError> {
+    let (reply, switch_changed) = send_heartbeat(fleet, keys, domain).await?;
+    if switch_changed {
+        // Report the new value at once, since the `mode` command is waiting for every replica to confirm it.
+        send_heartbeat(fleet, keys, domain).await?;
     }
-    if echo.asked.is_some() && fleet.with_state(&domain.name, |state| state.answered != echo.asked) {
-        let activity = fleet.0.recorder.activity(&domain.name, rows_for_each(echo.members));
-        board.publish_activity(&fleet.0.id, echo.now, &activity).await?;
-        fleet.with_state(&domain.name, |state| state.answered = echo.asked);
+    if reply.activity_request.is_some()
+        && fleet.with_state(&domain.name, |state| state.answered_request != reply.activity_request)
+    {
+        let activity = fleet.0.tracker.activity(&domain.name, rows_per_replica(reply.members));
+        keys.publish_activity(&fleet.0.id, reply.now, &activity).await?;
+        fleet.with_state(&domain.name, |state| state.answered_request = reply.activity_request);
     }
     Ok(())
 }
 
-/// One heartbeat. Also says whether it moved our kill switch.
-async fn exchange(fleet: &Fleet, board: &Board<'_>, domain: &Domain) -> Result<(Echo, bool), StoreError> {
+/// Sends one heartbeat, and returns the reply and whether it changed the local kill switch.
+async fn send_heartbeat(
+    fleet: &Fleet,
+    keys: &FleetKeys<'_>,
+    domain: &Domain,
+) -> Result<(HeartbeatReply, bool), StoreError> {
     let report = fleet.report(domain);
-    let echo = board.heartbeat(&report.id, &serde_json::json!(report).to_string(), domain.version).await;
-    fleet.with_state(&domain.name, |state| count(&mut state.replicas, &echo));
-    let echo = echo?;
-    fleet.with_state(&domain.name, |state| state.newest_version = echo.newest_version);
-    let (newer, position) = fleet
-        .with_switch(&domain.name, |switch| (switch.merge(echo.switch, echo.now, Instant::now()), switch.position()));
+    let reply = keys.heartbeat(&report.id, &serde_json::json!(report).to_string(), domain.version).await;
+    fleet.with_state(&domain.name, |state| update_count(&mut state.replicas, &reply));
+    let reply = reply?;
+    fleet.with_state(&domain.name, |state| state.newest_version = reply.newest_version);
+    let (newer, value) = fleet
+        .with_switch(&domain.name, |switch| (switch.merge(reply.switch, reply.now, Instant::now()), switch.value()));
     if let Some(switch) = newer {
-        board.offer(switch).await?;
+        keys.store_switch(switch).await?;
     }
-    Ok((echo, position != report.switch))
+    Ok((reply, value != report.switch))
 }
 
-async fn beat_region(fleet: &Fleet, store: &RedisStore, region: &str) {
-    let rules = fleet.0.engine.rules().current().clone();
-    let beat = async |domain: &Domain| {
-        let echo = Board::of_regions(store, &rules, &domain.name).heartbeat(region, "", domain.version).await;
-        fleet.with_state(&domain.name, |state| count(&mut state.regions, &echo));
+async fn send_region_heartbeats(fleet: &Fleet, store: &RedisStore, region: &str) {
+    let rules = fleet.rules();
+    let send = async |domain: &Domain| {
+        let reply = FleetKeys::of_regions(store, &rules, &domain.name).heartbeat(region, "", domain.version).await;
+        fleet.with_state(&domain.name, |state| update_count(&mut state.regions, &reply));
     };
-    join_all(rules.domains().iter().filter(|domain| domain.rules().any(|rule| rule.global)).map(beat)).await;
-    fleet.0.engine.controls().set_regions(counts(fleet, |state| &state.regions));
+    join_all(rules.domains().iter().filter(|domain| domain.rules().any(|rule| rule.global)).map(send)).await;
+    fleet.0.engine.controls().set_regions(member_counts(fleet, |state| &state.regions));
 }
 
-fn count(census: &mut Census, echo: &Result<Echo, StoreError>) {
-    match echo {
-        Ok(echo) => census.observe(echo.members, echo.added, Instant::now()),
-        Err(_) => census.interrupt(),
+/// Copies one of each domain's member counts, for the limiter.
+fn member_counts(fleet: &Fleet, select: fn(&DomainState) -> &MemberCount) -> HashMap<String, u32> {
+    fleet.0.domains.lock().iter().map(|(name, state)| (name.clone(), select(state).count())).collect()
+}
+
+fn update_count(count: &mut MemberCount, reply: &Result<HeartbeatReply, StoreError>) {
+    match reply {
+        Ok(reply) => count.observe(reply.members, reply.added, Instant::now()),
+        Err(_) => count.record_failure(),
     }
-}
-
-fn counts(fleet: &Fleet, census: fn(&DomainState) -> &Census) -> HashMap<String, u32> {
-    fleet.0.domains.lock().iter().map(|(name, state)| (name.clone(), census(state).count())).collect()
 }

@@ -1,12 +1,12 @@
-//! What replicas tell each other through Redis: heartbeats, the kill switch and the hottest buckets.
+//! Coordinates the replicas through Redis: their heartbeats, the kill switch, and their recent traffic for `top`.
 
 mod activity;
-mod board;
-mod census;
+mod client;
 mod heartbeat;
-mod link;
+mod keys;
+mod kill_switch;
+mod member_count;
 mod replica;
-mod switch;
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -15,65 +15,65 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-pub use activity::{Activity, BucketActivity, Counts, MAX_ROWS, RuleActivity, STEP, STEPS};
-pub use link::{FleetActivity, Link, Members, Spread};
+pub use activity::{Activity, BucketActivity, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS};
+pub use client::{FanoutResult, FleetClient, ReplicaList};
+pub use kill_switch::KillSwitch;
 pub use replica::ReplicaReport;
-pub use switch::Position;
 
-use self::activity::Recorder;
-use self::census::Census;
-use self::switch::SwitchCopy;
+use self::activity::ActivityTracker;
+use self::kill_switch::LocalSwitch;
+use self::member_count::MemberCount;
 use crate::limiter::{Engine, Observer};
-use crate::rules::Domain;
+use crate::rules::{Domain, RuleSet};
 
-/// The period of heartbeats.
-const PERIOD: Duration = Duration::from_secs(1);
+const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 /// How much of a reload error a heartbeat carries.
 const MAX_ERROR_CHARS: usize = 300;
 
-/// Cheap to clone, `Send` and `Sync`.
+/// This process's membership among the replicas, and what it knows of them. It is cheap to clone, `Send` and `Sync`.
 #[derive(Clone)]
-pub struct Fleet(Arc<Shared>);
+pub struct Fleet(Arc<FleetState>);
 
-struct Shared {
+struct FleetState {
     engine: Arc<Engine>,
     id: String,
     started: Instant,
     domains: Mutex<HashMap<String, DomainState>>,
-    recorder: Recorder,
+    tracker: ActivityTracker,
     /// Set on joining, and cancelled once the heartbeats are withdrawn.
     left: OnceLock<CancellationToken>,
     leaving: CancellationToken,
 }
 
+/// What this replica remembers about one domain between heartbeats.
 #[derive(Default)]
 struct DomainState {
-    switch: SwitchCopy,
-    replicas: Census,
-    regions: Census,
+    switch: LocalSwitch,
+    replicas: MemberCount,
+    regions: MemberCount,
     newest_version: u64,
-    /// The digest of our rules, and since when we have had them.
+    /// The digest of the loaded rules, and when it was first seen.
     rules: Option<(String, Instant)>,
-    /// The last request for our activity that we met.
-    answered: Option<bytes::Bytes>,
+    /// The last request for activity that this replica answered.
+    answered_request: Option<bytes::Bytes>,
 }
 
 impl Fleet {
     pub fn new(engine: Arc<Engine>) -> Fleet {
-        Fleet(Arc::new(Shared {
+        Fleet(Arc::new(FleetState {
             engine,
             id: replica::new_id(),
             started: Instant::now(),
             domains: Mutex::default(),
-            recorder: Recorder::default(),
+            tracker: ActivityTracker::default(),
             left: OnceLock::new(),
             leaving: CancellationToken::new(),
         }))
     }
 
-    /// One core's observers. Call it on that core.
+    /// The observers that sample one worker thread's traffic. Call it on that thread.
     pub fn observers(&self) -> Vec<Box<dyn Observer>> {
-        vec![self.0.recorder.observer()]
+        vec![self.0.tracker.observer()]
     }
 
     /// Runs the heartbeats in the background, and resolves once the first has succeeded or failed, so that a kill
@@ -88,40 +88,50 @@ impl Fleet {
         self.0.leaving.cancel();
         if let Some(left) = self.0.left.get() {
             // If Redis is too slow, the heartbeats expire by themselves.
-            let _ = tokio::time::timeout(PERIOD, left.cancelled()).await;
+            let _ = tokio::time::timeout(HEARTBEAT_PERIOD, left.cancelled()).await;
         }
     }
 
     /// The highest rule version of a domain that any replica reports.
     pub fn newest_version(&self, domain: &str) -> u64 {
-        let own = self.0.engine.rules().current().domain(domain.as_bytes()).map_or(0, |domain| domain.version);
+        let own = self.rules().domain(domain.as_bytes()).map_or(0, |domain| domain.version);
         self.0.domains.lock().get(domain).map_or(own, |state| state.newest_version.max(own))
     }
 
-    /// This replica's name, unless the process only looks on and has not joined.
+    /// This replica's name, or none in a process that has not joined, such as a command.
     pub fn id(&self) -> Option<&str> {
         self.0.left.get().map(|_| self.0.id.as_str())
     }
 
-    /// A domain's kill switch as this replica knows it, and the time since it was turned.
-    pub fn switch(&self, domain: &str) -> (Position, Option<Duration>) {
-        self.with_state(domain, |state| (state.switch.position(), state.switch.age(Instant::now())))
+    /// A domain's kill switch as this replica knows it, and the time since it was set.
+    pub fn switch(&self, domain: &str) -> (KillSwitch, Option<Duration>) {
+        self.with_state(domain, |state| (state.switch.value(), state.switch.age(Instant::now())))
+    }
+
+    /// How many replicas and regions share a domain's limits, or none in a process that has not joined.
+    pub fn replicas_and_regions(&self, domain: &str) -> Option<(u32, u32)> {
+        let controls = self.0.engine.controls();
+        self.id().map(|_| (controls.replicas(domain), controls.regions(domain)))
+    }
+
+    /// A snapshot of the rules that may be held across an `await`.
+    fn rules(&self) -> Arc<RuleSet> {
+        self.0.engine.rules().current().clone()
     }
 
     fn with_state<T>(&self, domain: &str, act: impl FnOnce(&mut DomainState) -> T) -> T {
         act(self.0.domains.lock().entry(domain.to_owned()).or_default())
     }
 
-    /// Changes our copy of a kill switch, and tells the limiter if it has moved.
-    fn with_switch<T>(&self, domain: &str, act: impl FnOnce(&mut SwitchCopy) -> T) -> T {
+    /// Updates the local copy of a kill switch, and tells the limiter if its value has changed.
+    fn with_switch<T>(&self, domain: &str, act: impl FnOnce(&mut LocalSwitch) -> T) -> T {
         let mut domains = self.0.domains.lock();
         let switch = &mut domains.entry(domain.to_owned()).or_default().switch;
-        let before = switch.position();
+        let before = switch.value();
         let result = act(switch);
-        if switch.position() != before {
-            tracing::warn!(domain, position = switch.position().name(), "the kill switch has been turned");
-            let modes =
-                domains.iter().filter_map(|(name, state)| Some((name.clone(), state.switch.position().mode()?)));
+        if switch.value() != before {
+            tracing::warn!(domain, position = switch.value().name(), "the kill switch has been turned");
+            let modes = domains.iter().filter_map(|(name, state)| Some((name.clone(), state.switch.value().mode()?)));
             self.0.engine.controls().set_switches(modes.collect());
         }
         result
@@ -132,9 +142,9 @@ impl Fleet {
         let (switch, rules_age) = self.with_state(&domain.name, |state| {
             state.rules.take_if(|(digest, _)| *digest != domain.digest);
             let (_, since) = state.rules.get_or_insert_with(|| (domain.digest.clone(), Instant::now()));
-            (state.switch.position(), since.elapsed())
+            (state.switch.value(), since.elapsed())
         });
-        let mode = engine.mode(domain, switch.mode());
+        let nodes = engine.stores().redis().map(|redis| redis.nodes()).unwrap_or_default();
         ReplicaReport {
             id: self.0.id.clone(),
             release: env!("CARGO_PKG_VERSION").into(),
@@ -142,22 +152,16 @@ impl Fleet {
             version: domain.version,
             digest: domain.digest.clone(),
             rules_age_ms: rules_age.as_millis() as u64,
-            mode,
+            mode: engine.mode(domain, switch.mode()),
             switch,
-            open_breakers: engine
-                .stores()
-                .redis()
-                .iter()
-                .flat_map(|redis| redis.nodes())
-                .filter(|node| node.breaker_open)
-                .count(),
-            reload_error: engine.rules().report().error.map(|error| shortened(&error, MAX_ERROR_CHARS).into_owned()),
+            open_breakers: nodes.iter().filter(|node| node.breaker_open).count(),
+            reload_error: engine.rules().report().error.map(|error| truncate(&error, MAX_ERROR_CHARS).into_owned()),
             lagging: false,
         }
     }
 }
 
-fn shortened(text: &str, max_chars: usize) -> std::borrow::Cow<'_, str> {
+fn truncate(text: &str, max_chars: usize) -> std::borrow::Cow<'_, str> {
     match text.char_indices().nth(max_chars) {
         Some((end, _)) => format!("{}…", &text[..end]).into(),
         None => text.into(),

@@ -1,12 +1,13 @@
-//! What a replica says of itself in a heartbeat.
+//! Defines the report that a replica sends in each heartbeat, and finds the replicas whose rules are out of date.
 
 use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
-use super::Position;
+use super::KillSwitch;
 use crate::rules::Mode;
 
+/// One replica's state for one domain. It is stored in Redis as JSON, which other releases read too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ReplicaReport {
@@ -20,11 +21,11 @@ pub struct ReplicaReport {
     pub rules_age_ms: u64,
     /// The mode in force, from the kill switch, `--shadow` or the rule file.
     pub mode: Mode,
-    pub switch: Position,
-    /// The Redis nodes that it has stopped using.
+    pub switch: KillSwitch,
+    /// How many Redis nodes have an open circuit breaker.
     pub open_breakers: usize,
     pub reload_error: Option<String>,
-    /// Whether another replica has newer rules. Whoever reads the heartbeats works it out.
+    /// Whether another replica has newer rules. The reader sets it, with `mark_lagging`.
     pub lagging: bool,
 }
 

@@ -1,9 +1,7 @@
-//! The admin port: the API behind the operator's commands, the status page and `/rlconfig`.
+//! Serves the admin port: the API behind the operator's commands, the status page and `/rlconfig`.
 
-mod call;
-mod guard;
-mod operator;
-pub mod reports;
+mod access;
+mod endpoints;
 mod settings;
 
 use std::rc::Rc;
@@ -16,18 +14,19 @@ use http::{Method, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 
-pub use self::call::{Call, DEFAULT_ROWS, Target, TargetEntry, Turn};
-use self::guard::Guard;
-pub use self::operator::Operator;
+use self::access::AccessControl;
+pub use self::endpoints::Endpoint;
 pub use self::settings::AdminSettings;
 use super::reply::{Failure, Response, json, respond, text};
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter};
+use crate::operate::Operator;
+use crate::rules::LiveRules;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The page holds no data, so it needs no token: it asks for one.
+/// The status page's files. They hold no data, so they are served without a token.
 const ASSETS: [(&str, &str, &str); 6] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
@@ -47,17 +46,17 @@ const HEADERS: [(HeaderName, &str); 5] = [
     (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
 ];
 
-/// Lives on the control thread, with a limiter of its own.
+/// The admin port's request handler. It lives on the control thread, away from the rate limit calls.
 pub struct Admin {
-    guard: Guard,
-    engine: Arc<Engine>,
+    access: AccessControl,
+    rules: LiveRules,
     operator: Operator,
 }
 
 impl Admin {
     pub fn new(settings: &AdminSettings, engine: Arc<Engine>, fleet: Fleet, limiter: Rc<Limiter>) -> Rc<Admin> {
-        let operator = Operator::new(engine.clone(), fleet, limiter);
-        Rc::new(Admin { guard: Guard::new(settings.token()), engine, operator })
+        let operator = Operator::new(engine.rules().clone(), engine.stores(), fleet, limiter);
+        Rc::new(Admin { access: AccessControl::new(settings.token()), rules: engine.rules().clone(), operator })
     }
 
     pub async fn handle(&self, request: http::Request<Incoming>) -> Response {
@@ -74,17 +73,16 @@ impl Admin {
 
     async fn route(&self, request: http::Request<Incoming>) -> Result<Response, Failure> {
         let (head, body) = request.into_parts();
-        self.guard.check_host(&head)?;
+        self.access.check_host(&head)?;
         let asset = ASSETS.into_iter().find(|(path, ..)| *path == head.uri.path());
         if let (&Method::GET | &Method::HEAD, Some((_, content_type, content))) = (&head.method, asset) {
             return Ok(respond(StatusCode::OK, content_type, content));
         }
-        self.guard.check_caller(&head)?;
+        self.access.check_caller(&head)?;
         if head.method == Method::GET && head.uri.path() == "/rlconfig" {
-            return Ok(text(StatusCode::OK, self.engine.rules().current().dump()));
+            return Ok(text(StatusCode::OK, self.rules.current().dump()));
         }
-        let call = Call::from_http(&head.method, &head.uri, &read(body).await?)?;
-        Ok(json(StatusCode::OK, &self.operator.run(call).await?))
+        endpoints::dispatch(&self.operator, &head, &read(body).await?).await
     }
 }
 

@@ -1,3 +1,5 @@
+//! Settings for the admin port's address and token.
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
@@ -41,7 +43,7 @@ impl AdminSettings {
         Ok(address)
     }
 
-    /// Without the line break that a secret made from a file ends with. An empty token is none.
+    /// The token, trimmed because a secret made from a file ends with a line break. An empty token counts as none.
     pub fn token(&self) -> Option<&str> {
         self.admin_token.as_deref().map(str::trim).filter(|token| !token.is_empty())
     }
@@ -50,7 +52,7 @@ impl AdminSettings {
     fn addresses(&self) -> anyhow::Result<(SocketAddr, SocketAddr)> {
         let sendable = self.token().is_none_or(|token| token.bytes().all(|byte| matches!(byte, b' '..=b'~')));
         ensure!(sendable, "ADMIN_TOKEN must be printable ASCII, since it is sent in a header");
-        // IPv4, so that a command finds the port on a machine without IPv6 too.
+        // An empty host means IPv4, so that a command also finds the port on a machine without IPv6.
         let host = if self.debug_host.is_empty() { "0.0.0.0" } else { &self.debug_host };
         let asked = parse::listen_address(host, self.debug_port).context("DEBUG_HOST")?;
         let may_listen = asked.ip().is_loopback() || self.token().is_some();

@@ -1,17 +1,17 @@
-//! Commands for a running deployment.
+//! The commands that run an operator's action on a deployment and print its report.
 
-mod reach;
+mod client;
 mod views;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use self::reach::Reach;
+use self::client::AdminClient;
 use self::views::View;
 use super::rules::EntryArgument;
-use crate::api::admin::reports::{BucketsReport, ModeReport, StatusReport, TopReport};
-use crate::api::admin::{Call, DEFAULT_ROWS, Target, TargetEntry, Turn};
-use crate::fleet::Position;
+use crate::api::admin::Endpoint;
+use crate::fleet::KillSwitch;
+use crate::operate::{Inspect, Reset, SetMode, Status, Target, TargetEntry, Top};
 
 /// `inspect`, `reset`, `status`, `top` and `mode`.
 #[derive(clap::Subcommand)]
@@ -27,25 +27,26 @@ pub enum OperateCommand {
     /// Show every replica, its rule version, and the store's health
     ///
     /// Exits with 3 if anything needs attention.
-    Status(Common),
+    Status(CommonArguments),
     /// Show the last minute's hottest and most refused buckets, over all replicas
     ///
     /// Exits with 3 if a replica is missing from the counts.
     Top {
         /// The buckets in each list
-        #[arg(long, short = 'n', value_name = "COUNT", default_value_t = DEFAULT_ROWS, value_parser = Call::parse_rows)]
+        #[arg(long, short = 'n', value_name = "COUNT", default_value_t = Top::DEFAULT_LIMIT)]
+        #[arg(value_parser = Top::parse_limit)]
         limit: usize,
         #[command(flatten)]
-        common: Common,
+        common: CommonArguments,
     },
     /// Turn a domain's kill switch, on every replica
     ///
     /// Exits with 3 unless every replica has confirmed it.
     Mode {
         #[arg(value_name = "MODE", ignore_case = true)]
-        position: Position,
+        mode: KillSwitch,
         #[command(flatten)]
-        common: Common,
+        common: CommonArguments,
     },
 }
 
@@ -55,11 +56,11 @@ pub struct DescriptorArguments {
     #[arg(value_name = "KEY=VALUE", required = true)]
     entries: Vec<EntryArgument>,
     #[command(flatten)]
-    common: Common,
+    common: CommonArguments,
 }
 
 #[derive(clap::Args)]
-pub struct Common {
+pub struct CommonArguments {
     /// The domain, if several are loaded
     #[arg(long, value_name = "NAME")]
     domain: Option<String>,
@@ -67,35 +68,34 @@ pub struct Common {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    reach: Reach,
+    client: AdminClient,
 }
 
 impl OperateCommand {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Inspect(arguments) => arguments.common.run::<BucketsReport>(Call::Inspect(arguments.target())),
-            Self::Reset(arguments) => arguments.common.run::<BucketsReport>(Call::Reset(arguments.target())),
-            Self::Status(common) => common.run::<StatusReport>(Call::Status { domain: common.domain.clone() }),
-            Self::Top { limit, common } => common.run::<TopReport>(Call::Top { domain: common.domain.clone(), limit }),
-            Self::Mode { position, common } => {
-                common.run::<ModeReport>(Call::Mode(Turn { domain: common.domain.clone(), mode: position }))
-            }
+            Self::Inspect(arguments) => arguments.run(Inspect),
+            Self::Reset(arguments) => arguments.run(Reset),
+            Self::Status(common) => common.run(|domain| Status { domain }),
+            Self::Top { limit, common } => common.run(|domain| Top { domain, limit: Some(limit) }),
+            Self::Mode { mode, common } => common.run(|domain| SetMode { domain, mode }),
         }
     }
 }
 
 impl DescriptorArguments {
-    fn target(&self) -> Target {
-        let entry = |entry: &EntryArgument| TargetEntry { key: entry.key.clone(), value: entry.value.clone() };
-        Target { domain: self.common.domain.clone(), entries: self.entries.iter().map(entry).collect() }
+    fn run<A: Endpoint<Report: View>>(self, action: fn(Target) -> A) -> anyhow::Result<ExitCode> {
+        let entries =
+            self.entries.into_iter().map(|entry| TargetEntry { key: entry.key, value: entry.value }).collect();
+        self.common.run(|domain| action(Target { domain, entries }))
     }
 }
 
-impl Common {
-    fn run<R: View>(&self, call: Call) -> anyhow::Result<ExitCode> {
-        let report: R = self.reach.call(call)?;
+impl CommonArguments {
+    fn run<A: Endpoint<Report: View>>(self, action: impl FnOnce(Option<String>) -> A) -> anyhow::Result<ExitCode> {
+        let report = self.client.run(action(self.domain))?;
         let text = if self.json { serde_json::to_string_pretty(&report)? } else { report.sections().join("\n\n") };
         writeln!(std::io::stdout(), "{text}")?;
-        Ok(ExitCode::from(report.finding() as u8))
+        Ok(ExitCode::from(report.status() as u8))
     }
 }

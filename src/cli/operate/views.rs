@@ -1,35 +1,31 @@
-//! Reports as text for people, and as exit codes for scripts.
+//! Turns each report into text for people and an exit code for scripts.
 
 use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
-use crate::api::admin::reports::{
-    BucketState, BucketsReport, DomainStatus, ModeReport, StatusReport, TopBucket, TopReport,
-};
 use crate::cli::table::{printable, render};
-use crate::fleet::{Position, ReplicaReport, Spread};
+use crate::fleet::{FanoutResult, KillSwitch, ReplicaReport};
+use crate::operate::{BucketStatus, BucketsReport, DomainStatus, ModeReport, StatusReport, TopBucket, TopReport};
 use crate::store::redis::NodeReport;
 
 /// The exit code of a command that ran. 1 is a failure to run, and 2 a mistake in the arguments.
 #[derive(Clone, Copy)]
-pub enum Finding {
+pub enum CommandStatus {
     Fine = 0,
     NeedsAttention = 3,
     NoLimit = 4,
 }
 
-impl Finding {
-    fn attention_if(needed: bool) -> Finding {
-        if needed { Finding::NeedsAttention } else { Finding::Fine }
+impl CommandStatus {
+    fn attention_if(needed: bool) -> CommandStatus {
+        if needed { CommandStatus::NeedsAttention } else { CommandStatus::Fine }
     }
 }
 
-pub trait View: Serialize + DeserializeOwned {
+/// How a command presents a report.
+pub trait View {
     fn sections(&self) -> Vec<String>;
 
-    fn finding(&self) -> Finding;
+    fn status(&self) -> CommandStatus;
 }
 
 impl View for BucketsReport {
@@ -38,14 +34,15 @@ impl View for BucketsReport {
             let domain = printable(&self.domain);
             return vec![format!("No limit of {domain} applies to this descriptor. `tidegate explain` shows why.")];
         }
-        let row = |bucket: &BucketState| {
+        let row = |bucket: &BucketStatus| {
             let state = match bucket {
-                BucketState { refusing: true, .. } => "refusing",
-                BucketState { shadow_refusing: true, .. } => "would refuse",
+                BucketStatus { refusing: true, .. } => "refusing",
+                BucketStatus { shadow_refusing: true, .. } => "would refuse",
                 _ => "ok",
             };
             let left = format!("{} of {}", i128::from(bucket.capacity) - i128::from(bucket.used), bucket.capacity);
-            let full_in = if bucket.full_in_ms == 0 { "-".into() } else { span(bucket.full_in_ms.div_ceil(1000)) };
+            let full_in =
+                if bucket.full_in_ms == 0 { "-".into() } else { short_duration(bucket.full_in_ms.div_ceil(1000)) };
             let rule = &bucket.rule;
             vec![
                 rule.id.clone(),
@@ -60,11 +57,11 @@ impl View for BucketsReport {
         vec![render(&["RULE", "LIMIT", "STAGE", "LEFT", "FULL IN", "STATE", "KEY"], self.buckets.iter().map(row))]
     }
 
-    fn finding(&self) -> Finding {
+    fn status(&self) -> CommandStatus {
         if self.buckets.is_empty() {
-            return Finding::NoLimit;
+            return CommandStatus::NoLimit;
         }
-        Finding::attention_if(self.buckets.iter().any(|bucket| bucket.refusing))
+        CommandStatus::attention_if(self.buckets.iter().any(|bucket| bucket.refusing))
     }
 }
 
@@ -79,25 +76,28 @@ impl View for StatusReport {
 
         let mut replicas = self.domains.iter().flat_map(|domain| &domain.replicas);
         if let Some(error) = self.reload_error.as_ref().or_else(|| replicas.find_map(|one| one.reload_error.as_ref())) {
-            sections.push(listed("The last reload failed:", error.lines()));
+            sections.push(indented_list("The last reload failed:", error.lines()));
         }
         sections.push(match self.problems.is_empty() {
             true => "All is well.".into(),
-            false => listed("Needs attention:", self.problems.iter().map(String::as_str)),
+            false => indented_list("Needs attention:", self.problems.iter().map(String::as_str)),
         });
         sections
     }
 
-    fn finding(&self) -> Finding {
-        Finding::attention_if(!self.problems.is_empty())
+    fn status(&self) -> CommandStatus {
+        CommandStatus::attention_if(!self.problems.is_empty())
     }
 }
 
 fn domain_section(domain: &DomainStatus) -> String {
     let mut title = format!("Domain {}", printable(&domain.name));
-    if domain.switch != Position::Clear {
-        title +=
-            &format!(": kill switch {} for {}", domain.switch.name(), span(domain.switch_age_seconds.unwrap_or(0)));
+    if domain.switch != KillSwitch::Clear {
+        title += &format!(
+            ": kill switch {} for {}",
+            domain.switch.name(),
+            short_duration(domain.switch_age_seconds.unwrap_or(0))
+        );
     }
     let row = |replica: &ReplicaReport| {
         let faults = [
@@ -111,7 +111,7 @@ fn domain_section(domain: &DomainStatus) -> String {
             replica.version.to_string(),
             replica.digest.chars().take(8).collect(),
             replica.mode.to_string(),
-            span(replica.uptime_seconds),
+            short_duration(replica.uptime_seconds),
             replica.release.clone(),
             if faults.is_empty() { "ok".into() } else { faults.join(", ") },
         ]
@@ -135,7 +135,7 @@ fn nodes_section(title: &str, nodes: &[NodeReport]) -> String {
 
 impl View for TopReport {
     fn sections(&self) -> Vec<String> {
-        let (domain, replicas) = (printable(&self.domain), counted(self.replicas.reached.len()));
+        let (domain, replicas) = (printable(&self.domain), replica_count(self.replicas.reached.len()));
         let mut sections = vec![format!("Domain {domain}, the last {} s, over {replicas}", self.window_seconds)];
         if self.hottest.is_empty() {
             sections.push("No request has reached a bucket.".into());
@@ -148,14 +148,14 @@ impl View for TopReport {
             let (refused, requests) = (counts.shadow_refused, counts.requests);
             sections.push(format!("Rule {rule} would have refused {refused} of {requests} requests\n{table}"));
         }
-        sections.extend(silent(&self.replicas));
-        let alone = |error: &String| format!("{}, so the other replicas are not counted.", printable(error));
-        sections.extend(self.replicas.store_error.iter().map(alone));
+        sections.extend(silent_replicas(&self.replicas));
+        let uncounted = |error: &String| format!("{}, so the other replicas are not counted.", printable(error));
+        sections.extend(self.replicas.store_error.iter().map(uncounted));
         sections
     }
 
-    fn finding(&self) -> Finding {
-        Finding::attention_if(!self.replicas.is_complete())
+    fn status(&self) -> CommandStatus {
+        CommandStatus::attention_if(!self.replicas.is_complete())
     }
 }
 
@@ -170,13 +170,13 @@ fn ranking(title: &str, buckets: &[TopBucket]) -> Option<String> {
 impl View for ModeReport {
     fn sections(&self) -> Vec<String> {
         let effect = match self.mode {
-            Position::Shadow => "counts as usual and refuses nothing",
-            Position::Off => "counts nothing and refuses nothing",
-            Position::Clear => "follows its rule files",
+            KillSwitch::Shadow => "counts as usual and refuses nothing",
+            KillSwitch::Off => "counts nothing and refuses nothing",
+            KillSwitch::Clear => "follows its rule files",
         };
-        let (domain, replicas) = (printable(&self.domain), counted(self.replicas.reached.len()));
+        let (domain, replicas) = (printable(&self.domain), replica_count(self.replicas.reached.len()));
         let mut sections = vec![format!("Domain {domain} {effect}: confirmed by {replicas}.")];
-        sections.extend(silent(&self.replicas));
+        sections.extend(silent_replicas(&self.replicas));
         sections.extend(self.replicas.store_error.iter().map(|error| {
             let error = printable(error);
             format!("{error}. The other replicas follow once it is back; until then, send this to each of them.")
@@ -184,25 +184,25 @@ impl View for ModeReport {
         sections
     }
 
-    fn finding(&self) -> Finding {
-        Finding::attention_if(!self.replicas.is_complete())
+    fn status(&self) -> CommandStatus {
+        CommandStatus::attention_if(!self.replicas.is_complete())
     }
 }
 
-fn silent(spread: &Spread) -> Option<String> {
-    (!spread.silent.is_empty()).then(|| listed("No word from:", spread.silent.iter().map(String::as_str)))
+fn silent_replicas(fanout: &FanoutResult) -> Option<String> {
+    (!fanout.silent.is_empty()).then(|| indented_list("No word from:", fanout.silent.iter().map(String::as_str)))
 }
 
-fn listed<'a>(title: &str, lines: impl Iterator<Item = &'a str>) -> String {
+fn indented_list<'a>(title: &str, lines: impl Iterator<Item = &'a str>) -> String {
     lines.fold(title.to_owned(), |text, line| format!("{text}\n  {}", printable(line)))
 }
 
-fn counted(replicas: usize) -> String {
+fn replica_count(replicas: usize) -> String {
     if replicas == 1 { "1 replica".into() } else { format!("{replicas} replicas") }
 }
 
-/// Its two largest units.
-fn span(seconds: u64) -> String {
+/// Formats a duration in its two largest units, such as `1h 5m`.
+fn short_duration(seconds: u64) -> String {
     let whole = humantime::format_duration(Duration::from_secs(seconds)).to_string();
     whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
 }

@@ -1,19 +1,21 @@
+//! Tests of sampling and of the sliding window, on a clock that the test moves.
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
 
-use super::recorder::STEP_ROWS;
-use super::sampler::EXACT;
-use super::tally::leaders;
+use super::counts::top_ranked;
+use super::sampler::MAX_UNSAMPLED;
+use super::tracker::STEP_ROWS;
 use super::*;
 use crate::limiter::{Answer, BucketOutcome, BucketReport, Descriptor, Observer, Reason, Refusal, Request, Verdict};
 use crate::rules::{Entry, Mode, RuleSet};
 
-/// One core's traffic, on a clock that the test moves.
+/// One worker thread's traffic.
 struct Traffic {
     rules: Arc<RuleSet>,
-    recorder: Recorder,
+    tracker: ActivityTracker,
     sampler: Box<dyn Observer>,
     now: Instant,
 }
@@ -25,9 +27,9 @@ impl Traffic {
 
     fn under(descriptors: &str) -> Traffic {
         let rules = RuleSet::parse(&format!("{{domain: api, descriptors: [{descriptors}]}}")).unwrap();
-        let recorder = Recorder::default();
-        let sampler = recorder.sampler(SeedableRng::seed_from_u64(7));
-        Traffic { rules: Arc::new(rules), recorder, sampler, now: Instant::now() }
+        let tracker = ActivityTracker::default();
+        let sampler = tracker.sampler(SeedableRng::seed_from_u64(7));
+        Traffic { rules: Arc::new(rules), tracker, sampler, now: Instant::now() }
     }
 
     fn call(&self, tenant: &str, outcome: BucketOutcome) {
@@ -62,19 +64,19 @@ impl Traffic {
     fn pass(&mut self, seconds: u64) {
         for _ in 0..seconds {
             self.now += Duration::from_secs(1);
-            self.recorder.tick(self.now);
+            self.tracker.tick(self.now);
         }
     }
 
     fn activity(&self) -> Activity {
-        self.recorder.activity("api", usize::MAX)
+        self.tracker.activity("api", usize::MAX)
     }
 
-    fn counts(&self, tenant: &str) -> Counts {
+    fn counts(&self, tenant: &str) -> RequestCounts {
         let mut buckets = self.activity().buckets.into_values();
         buckets
             .find(|bucket| bucket.descriptor == format!("tenant={tenant}"))
-            .map_or_else(Counts::default, |b| b.counts)
+            .map_or_else(RequestCounts::default, |b| b.counts)
     }
 }
 
@@ -85,15 +87,15 @@ fn assert_near(counted: u64, truth: u64) {
 #[test]
 fn quiet_traffic_is_exact_and_forgotten_after_a_minute() {
     let mut traffic = Traffic::new();
-    (0..EXACT).for_each(|_| traffic.call("acme", BucketOutcome::Allowed));
+    (0..MAX_UNSAMPLED).for_each(|_| traffic.call("acme", BucketOutcome::Allowed));
     traffic.pass(1);
     traffic.call("acme", BucketOutcome::Allowed);
     traffic.call("acme", BucketOutcome::Denied);
     traffic.call("acme", BucketOutcome::ShadowDenied);
     traffic.pass(59);
-    assert_eq!(traffic.counts("acme"), Counts { requests: EXACT + 3, refused: 1, shadow_refused: 1 });
+    assert_eq!(traffic.counts("acme"), RequestCounts { requests: MAX_UNSAMPLED + 3, refused: 1, shadow_refused: 1 });
     let steps = traffic.activity().rules.into_values().next().unwrap().steps;
-    assert_eq!((steps[0], steps[1]), ([EXACT + 3, 1, 1], [0; 3]));
+    assert_eq!((steps[0], steps[1]), ([MAX_UNSAMPLED + 3, 1, 1], [0; 3]));
 
     traffic.pass(2);
     assert!(traffic.activity().buckets.is_empty() && traffic.activity().rules.is_empty());
@@ -109,7 +111,7 @@ fn heavy_traffic_is_estimated_in_bounded_memory_and_rare_refusals_stay_exact() {
             traffic.call(&tenant, BucketOutcome::Allowed);
         }
         traffic.call("unlucky", BucketOutcome::Denied);
-        assert!(traffic.activity().buckets.len() < 2 * EXACT as usize);
+        assert!(traffic.activity().buckets.len() < 2 * MAX_UNSAMPLED as usize);
         traffic.pass(1);
     }
     let activity = traffic.activity();
@@ -133,9 +135,9 @@ fn a_long_value_is_cut_short() {
 
 #[test]
 fn a_noisy_shadow_rule_does_not_hide_a_quiet_one() {
-    let shadow = |count| Counts { requests: count, refused: 0, shadow_refused: count };
+    let shadow = |count| RequestCounts { requests: count, refused: 0, shadow_refused: count };
     let buckets = [("noisy", shadow(90)), ("noisy", shadow(80)), ("noisy", shadow(70)), ("quiet", shadow(1))];
-    assert_eq!(leaders(&buckets, 2), [true, true, false, true]);
+    assert_eq!(top_ranked(&buckets, 2), [true, true, false, true]);
 }
 
 #[test]
@@ -153,7 +155,7 @@ fn only_the_busiest_and_the_most_refusing_rules_are_named() {
 
     let rules = traffic.activity().rules;
     let with = |requests, refused| {
-        rules.values().filter(|rule| rule.counts == Counts { requests, refused, shadow_refused: 0 }).count()
+        rules.values().filter(|rule| rule.counts == RequestCounts { requests, refused, shadow_refused: 0 }).count()
     };
     assert_eq!((rules.len(), with(2, 0), with(1, 1)), (MAX_ROWS + 1, MAX_ROWS, 1));
 }

@@ -1,4 +1,4 @@
-// Elements, numbers and plots. Text enters the page only as text nodes and attribute values.
+// Builds elements and charts, and formats numbers. Text enters the page only as text nodes and attributes.
 
 /** @typedef {Node | string} Child */
 
@@ -19,7 +19,7 @@ export function element(tag, className, ...children) {
  * @param {Record<string, string>} attributes
  * @param {...Child} children
  */
-function shape(tag, attributes, ...children) {
+function svgElement(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children);
@@ -46,19 +46,19 @@ export function table(columns, rows) {
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 /** @param {number} value */
-export function figure(value) {
+export function formatCount(value) {
   return compact.format(value > 0 && value < 10 ? Math.max(0.1, Math.round(value * 10) / 10) : value);
 }
 
 /** @param {number} seconds */
-export function age(seconds) {
+export function formatAge(seconds) {
   if (seconds < 120) return `${seconds} s`;
   if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
   return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
 }
 
 /**
- * Lines over one scale that starts at zero. A line that never leaves zero is left out.
+ * Draws a line chart whose scale starts at zero. A series that is all zeros is left out.
  * @param {[className: string, values: number[]][]} lines
  * @param {string} label
  */
@@ -68,15 +68,15 @@ export function plot(lines, label) {
     .filter(([, values]) => values.some((value) => value > 0))
     .map(([className, values]) => {
       const points = values.map((value, index) => `${index / (values.length - 1)},${1 - value / peak}`).join(" ");
-      const area = shape("polygon", { points: `0,1 ${points} 1,1` });
-      return shape("g", { class: className }, area, shape("polyline", { points }));
+      const area = svgElement("polygon", { points: `0,1 ${points} 1,1` });
+      return svgElement("g", { class: className }, area, svgElement("polyline", { points }));
     });
   const attributes = { class: "plot", viewBox: "0 0 1 1", preserveAspectRatio: "none", role: "img" };
-  return shape("svg", attributes, shape("title", {}, label), ...drawn);
+  return svgElement("svg", attributes, svgElement("title", {}, label), ...drawn);
 }
 
 /**
- * Parts laid end to end.
+ * Draws a stacked horizontal bar, in which `whole` is the full width.
  * @param {[className: string, value: number][]} parts
  * @param {number} whole
  */
@@ -84,9 +84,9 @@ export function bar(parts, whole) {
   let start = 0;
   const drawn = parts.map(([className, value]) => {
     const width = (100 * value) / whole;
-    const part = shape("rect", { class: className, x: `${start}%`, width: `${width}%`, height: "100%" });
+    const part = svgElement("rect", { class: className, x: `${start}%`, width: `${width}%`, height: "100%" });
     start += width;
     return part;
   });
-  return shape("svg", { "aria-hidden": "true" }, ...drawn);
+  return svgElement("svg", { "aria-hidden": "true" }, ...drawn);
 }

@@ -1,17 +1,17 @@
-// Keeps the page up to date. The domain is in the address, so that a link can name it.
+// Polls the admin API and redraws the page. The domain is in the URL's fragment, so that a link can name it.
 
 import { badge, banner, statusViews, trafficViews } from "./views.js";
 
-const PAUSE_MS = 1500;
+const POLL_INTERVAL_MS = 1500;
 const TIMEOUT_MS = 15000;
 const ROWS = "6";
 
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
-const chooser = /** @type {HTMLSelectElement} */ (byId("domain"));
+const domainSelect = /** @type {HTMLSelectElement} */ (byId("domain"));
 const tokenField = /** @type {HTMLInputElement} */ (byId("token"));
 
-class Refusal extends Error {
+class HttpError extends Error {
   /**
    * @param {number} status
    * @param {string} message
@@ -26,7 +26,7 @@ class Refusal extends Error {
 function show(parts) {
   const selection = getSelection();
   for (const [id, children] of Object.entries(parts)) {
-    // Text that is being copied stays put.
+    // Replacing a section would clear the user's text selection in it.
     const selected = selection && !selection.isCollapsed && byId(id).contains(selection.anchorNode);
     if (!selected) byId(id).replaceChildren(...children);
   }
@@ -44,25 +44,25 @@ async function get(path, query, signal) {
     headers: token ? { authorization: `Bearer ${token}` } : {},
     signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
   });
-  if (!response.ok) throw new Refusal(response.status, `it answered ${response.status}`);
+  if (!response.ok) throw new HttpError(response.status, `it answered ${response.status}`);
   return response.json();
 }
 
 /** @param {AbortSignal} signal */
 async function refresh(signal) {
-  const wanted = new URLSearchParams(location.hash.slice(1)).get("domain") ?? chooser.value;
+  const wanted = new URLSearchParams(location.hash.slice(1)).get("domain") ?? domainSelect.value;
   const answer = await get("status", wanted ? { domain: wanted } : {}, signal);
   const status = /** @type {import("./views.js").Status} */ (answer);
   const [domain] = status.domains;
   if (!domain) throw new Error("it has no rules");
 
-  // Rebuilding the list would close it under the pointer.
-  if (String([...chooser.options].map((option) => option.value)) !== String(status.loaded)) {
-    chooser.replaceChildren(...status.loaded.map((name) => new Option(name, name)));
+  // Replace the options only when they change, since that closes an open dropdown.
+  if (String([...domainSelect.options].map((option) => option.value)) !== String(status.loaded)) {
+    domainSelect.replaceChildren(...status.loaded.map((name) => new Option(name, name)));
   }
-  if (chooser.value !== domain.name) chooser.value = domain.name;
+  if (domainSelect.value !== domain.name) domainSelect.value = domain.name;
   document.title = `${domain.name} · tidegate`;
-  chooser.hidden = byId("main").hidden = false;
+  domainSelect.hidden = byId("main").hidden = false;
   byId("login").hidden = true;
   show({ ...statusViews(status, domain), offline: [] });
 
@@ -73,7 +73,7 @@ async function refresh(signal) {
 function askForToken() {
   const wrong = sessionStorage.getItem("token") !== null;
   sessionStorage.removeItem("token");
-  chooser.hidden = byId("main").hidden = true;
+  domainSelect.hidden = byId("main").hidden = true;
   byId("login").hidden = false;
   show({ health: wrong ? [badge("refused", "wrong token")] : [], offline: [] });
   tokenField.focus();
@@ -90,31 +90,31 @@ async function poll() {
       await refresh(signal);
     } catch (error) {
       if (signal.aborted) return;
-      const status = error instanceof Refusal ? error.status : 0;
+      const status = error instanceof HttpError ? error.status : 0;
       if (status === 401) return askForToken();
       if (status === 400) {
-        // The domain is not loaded, or no longer.
+        // The domain in the URL is not loaded, so go back to the first one.
         history.replaceState(null, "", location.pathname);
-        chooser.replaceChildren();
+        domainSelect.replaceChildren();
       } else {
         const cause = error instanceof Error ? error.message : String(error);
         const offline = [banner("refused", `No news from the replica: ${cause}.`)];
         show({ health: [badge("refused", "offline")], offline });
       }
     }
-    await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+    await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
   }
 }
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  // A header cannot carry other characters, and no token has any.
+  // Tokens are printable ASCII. Any other character would make `fetch` throw.
   sessionStorage.setItem("token", tokenField.value.trim().replace(/[^ -~]/g, "?"));
   tokenField.value = "";
   void poll();
 });
-chooser.addEventListener("change", () => {
-  location.hash = new URLSearchParams({ domain: chooser.value }).toString();
+domainSelect.addEventListener("change", () => {
+  location.hash = new URLSearchParams({ domain: domainSelect.value }).toString();
 });
 addEventListener("hashchange", () => {
   show({ summary: [], rules: [], hottest: [], refused: [], shadow: [] });

@@ -1,13 +1,13 @@
-// The admin API's reports, as parts of the page.
+// Turns the admin API's reports into sections of the page.
 
-import { age, bar, element, figure, plot, table } from "./draw.js";
+import { bar, element, formatAge, formatCount, plot, table } from "./draw.js";
 
 /**
  * @typedef {import("./draw.js").Child} Child
- * @typedef {{requests: number, refused: number, shadow_refused: number}} Counts
- * @typedef {Counts & {key: string, rule: string, descriptor: string}} Bucket
+ * @typedef {{requests: number, refused: number, shadow_refused: number}} RequestCounts
+ * @typedef {RequestCounts & {key: string, rule: string, descriptor: string}} Bucket
  * @typedef {[requests: number, refused: number, shadowRefused: number]} Step
- * @typedef {Counts & {id: string, limit: string, origin: string, stage: string, steps: Step[],
+ * @typedef {RequestCounts & {id: string, limit: string, origin: string, stage: string, steps: Step[],
  *   would_refuse: Bucket[]}} Rule
  * @typedef {{domain: string, step_seconds: number, hottest: Bucket[], most_refused: Bucket[], rules: Rule[],
  *   replicas: {reached: string[], silent: string[], store_error: ?string}}} Top
@@ -21,7 +21,7 @@ import { age, bar, element, figure, plot, table } from "./draw.js";
  */
 
 const MAX_RULES = 100;
-/** The steps that a current rate is the mean of. */
+/** A current rate is the mean of this many of the latest steps. */
 const RECENT_STEPS = 3;
 
 /** @type {(tone: string, text: string) => HTMLElement} */
@@ -31,7 +31,7 @@ export const banner = (tone, ...children) => element("div", `banner ${tone}`, ..
 /** @type {(text: string) => HTMLElement} */
 const note = (text) => element("p", "note", text);
 /** @type {(name: string, detail: string) => HTMLElement} */
-const named = (name, detail) => element("div", "", element("code", "", name), element("small", "", detail));
+const nameWithDetail = (name, detail) => element("div", "", element("code", "", name), element("small", "", detail));
 
 /**
  * @param {Status} status
@@ -57,7 +57,7 @@ export function trafficViews(top) {
   const shadow = top.rules
     .filter((rule) => rule.would_refuse.length)
     .flatMap((rule) => [
-      element("h3", "", element("code", "", rule.id), ` · ${figure(rule.shadow_refused)} in all`),
+      element("h3", "", element("code", "", rule.id), ` · ${formatCount(rule.shadow_refused)} in all`),
       ranking(rule.would_refuse, (bucket) => [["shadow", bucket.shadow_refused]], false),
     ]);
   const hottest = ranking(top.hottest, (bucket) => [["requests", bucket.requests]], true);
@@ -96,7 +96,7 @@ function summary(top) {
   /** @type {(label: string, tone: string, column: 0 | 1 | 2) => HTMLElement} */
   const total = (label, tone, column) => {
     const sum = top.rules.reduce((sum, rule) => sum + rate(top, rule, column), 0);
-    return tile(label, sum ? tone : "faint", `${figure(sum)}/s`);
+    return tile(label, sum ? tone : "faint", `${formatCount(sum)}/s`);
   };
   const { reached, silent, store_error: storeError } = top.replicas;
   const reporting = storeError ? "this one" : `${reached.length} of ${reached.length + silent.length}`;
@@ -119,16 +119,16 @@ function rules(top) {
       /** @type {(tone: string, column: 0 | 1 | 2) => HTMLElement} */
       const current = (tone, column) => {
         const value = rate(top, rule, column);
-        return element("span", value ? tone : "faint", figure(value));
+        return element("span", value ? tone : "faint", formatCount(value));
       };
-      const peak = `Peak: ${figure(Math.max(0, ...line(0)) / top.step_seconds)} requests a second`;
+      const peak = `Peak: ${formatCount(Math.max(0, ...line(0)) / top.step_seconds)} requests a second`;
       /** @type {[string, number[]][]} */
       const lines = [
         ["requests", line(0)],
         ["shadow", line(2)],
         ["refused", line(1)],
       ];
-      const name = named(rule.id, [rule.limit, rule.origin.split("/").pop()].filter(Boolean).join(" · "));
+      const name = nameWithDetail(rule.id, [rule.limit, rule.origin.split("/").pop()].filter(Boolean).join(" · "));
       name.title = rule.origin;
       return [
         name,
@@ -162,8 +162,9 @@ function ranking(buckets, parts, withRule) {
   const total = (bucket) => parts(bucket).reduce((sum, [, value]) => sum + value, 0);
   const most = Math.max(...buckets.map(total));
   const items = buckets.map((bucket) => {
-    const name = named(bucket.descriptor, withRule ? bucket.rule : "");
-    const item = element("li", "", name, element("span", "number", figure(total(bucket))), bar(parts(bucket), most));
+    const name = nameWithDetail(bucket.descriptor, withRule ? bucket.rule : "");
+    const count = element("span", "number", formatCount(total(bucket)));
+    const item = element("li", "", name, count, bar(parts(bucket), most));
     item.title = bucket.key;
     return item;
   });
@@ -176,8 +177,8 @@ function ranking(buckets, parts, withRule) {
  */
 function replicas(all, own) {
   const rows = all.map((replica) => [
-    named(replica.id, `up ${age(replica.uptime_seconds)}${replica.id === own ? " · this one" : ""}`),
-    named(`version ${replica.version}`, replica.digest.slice(0, 8)),
+    nameWithDetail(replica.id, `up ${formatAge(replica.uptime_seconds)}${replica.id === own ? " · this one" : ""}`),
+    nameWithDetail(`version ${replica.version}`, replica.digest.slice(0, 8)),
     element("span", replica.mode === "enforce" ? "" : "shadow", replica.mode),
     replicaState(replica),
   ]);
@@ -202,10 +203,10 @@ function store(status) {
   if (!status.redis) return note("Buckets are in this process's memory, and no other replica shares them.");
   /** @type {(role: string) => (node: RedisNode) => Child[]} */
   const row = (role) => (node) => [
-    named(node.address, node.breaker_open && node.last_error ? node.last_error : role),
-    figure(node.decisions),
+    nameWithDetail(node.address, node.breaker_open && node.last_error ? node.last_error : role),
+    formatCount(node.decisions),
     node.scripts ? (node.decisions / node.scripts).toFixed(1) : "–",
-    figure(node.queued),
+    formatCount(node.queued),
     nodeState(node),
   ];
   const rows = [...status.redis.map(row("Redis")), ...(status.global_redis ?? []).map(row("global Redis"))];

@@ -1,20 +1,21 @@
-//! One domain's counts over a short time.
+//! Adds up one domain's samples, and trims them to the buckets that rank highest.
 
 use std::cmp::Reverse;
 
 use hashbrown::HashMap;
 
-use super::{BucketActivity, Counts};
+use super::{BucketActivity, RequestCounts};
 use crate::bucket::Key;
 
+/// One domain's counts within one step, by rule id and by bucket key.
 #[derive(Default)]
-pub(super) struct Tally {
-    pub rules: HashMap<String, Counts>,
+pub(super) struct DomainCounts {
+    pub rules: HashMap<String, RequestCounts>,
     pub buckets: HashMap<Key, BucketActivity>,
 }
 
-impl Tally {
-    pub fn absorb(&mut self, other: Tally) {
+impl DomainCounts {
+    pub fn merge(&mut self, other: DomainCounts) {
         for (id, counts) in other.rules {
             *self.rules.entry(id).or_default() += counts;
         }
@@ -30,24 +31,25 @@ impl Tally {
         }
         let all: Vec<_> = std::mem::take(&mut self.buckets).into_iter().collect();
         let kept =
-            leaders(&all.iter().map(|(_, bucket)| (bucket.rule.as_str(), bucket.counts)).collect::<Vec<_>>(), rows);
+            top_ranked(&all.iter().map(|(_, bucket)| (bucket.rule.as_str(), bucket.counts)).collect::<Vec<_>>(), rows);
         self.buckets = all.into_iter().zip(kept).filter_map(|(bucket, kept)| kept.then_some(bucket)).collect();
     }
 }
 
-/// Which of these buckets or rules, each given by its rule and counts, are among the first `rows` of a ranking.
-pub(super) fn leaders(buckets: &[(&str, Counts)], rows: usize) -> Vec<bool> {
-    let ranking = |measure: fn(&Counts) -> u64| {
+/// Says for each (rule id, counts) whether it is among the first `rows` by requests, refusals or shadow refusals.
+pub(super) fn top_ranked(buckets: &[(&str, RequestCounts)], rows: usize) -> Vec<bool> {
+    let ranking = |measure: fn(&RequestCounts) -> u64| {
         let counted = buckets.iter().enumerate().map(|(index, (_, counts))| (Reverse(measure(counts)), index));
         let mut order: Vec<_> = counted.filter(|(count, _)| count.0 > 0).collect();
         order.sort_unstable();
         order.into_iter().map(|(_, index)| index)
     };
-    // Shadow rules take turns, so that a noisy one does not hide whom another would refuse.
-    let mut turns = HashMap::<&str, usize>::new();
-    let mut take_turn = |index: usize| *turns.entry(buckets[index].0).and_modify(|turn| *turn += 1).or_default();
-    let mut shadow: Vec<_> = ranking(|counts| counts.shadow_refused).map(|index| (take_turn(index), index)).collect();
-    shadow.sort_by_key(|&(turn, _)| turn);
+    // Shadow refusals are picked round-robin by rule, so that a noisy rule does not crowd out the others' buckets.
+    let mut picked = HashMap::<&str, usize>::new();
+    let mut rank_in_rule = |index: usize| *picked.entry(buckets[index].0).and_modify(|rank| *rank += 1).or_default();
+    let mut shadow: Vec<_> =
+        ranking(|counts| counts.shadow_refused).map(|index| (rank_in_rule(index), index)).collect();
+    shadow.sort_by_key(|&(rank, _)| rank);
 
     let mut kept = vec![false; buckets.len()];
     let hottest = ranking(|counts| counts.requests).take(rows);

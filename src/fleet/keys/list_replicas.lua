@@ -1,6 +1,8 @@
--- Reads a domain's live members without becoming one.
--- KEYS:  alive (member -> expiry), reports (member -> JSON), switch
--- Reply: time in microseconds, switch, reports
+-- Reads the reports of a domain's live replicas, and its kill switch.
+-- KEYS:   alive (sorted set of members, scored by expiry), reports (hash of member to JSON), switch
+-- ARGV:   none
+-- Reply:  time in microseconds, switch or nil, array of reports
+-- Expiry: unchanged, since it writes nothing.
 local time = redis.call('TIME')
 local micros = time[1] * 1000000 + time[2]
 local reports = {}

@@ -1,4 +1,4 @@
-//! Gathers the cores' samples into a window that moves with time.
+//! Collects the worker threads' samples into a sliding window.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -9,27 +9,28 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 
-use super::sampler::{Core, Sampler};
-use super::tally::{Tally, leaders};
-use super::{Activity, BucketActivity, Counts, MAX_ROWS, RuleActivity, STEP, STEPS};
+use super::counts::{DomainCounts, top_ranked};
+use super::sampler::{Sampler, WorkerSamples};
+use super::{Activity, BucketActivity, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS};
 use crate::limiter::Observer;
 
 /// The buckets that a finished step keeps in each ranking, shared out among the domains that had traffic.
 pub(super) const STEP_ROWS: usize = 512;
 const MIN_DOMAIN_ROWS: usize = 8;
 
+/// This replica's recent traffic. The control thread moves its window and reads it.
 #[derive(Default)]
-pub(in crate::fleet) struct Recorder {
-    cores: Mutex<Vec<Arc<Core>>>,
+pub(in crate::fleet) struct ActivityTracker {
+    workers: Mutex<Vec<Arc<WorkerSamples>>>,
     window: Mutex<Window>,
 }
 
 struct Window {
-    /// The tallies by domain of the step under way, which began at `began`.
-    current: HashMap<String, Tally>,
+    /// Each domain's counts in the current step, which started at `began`.
+    current: HashMap<String, DomainCounts>,
     began: Instant,
-    /// Newest first.
-    finished: VecDeque<HashMap<String, Tally>>,
+    /// The earlier steps, newest first.
+    finished: VecDeque<HashMap<String, DomainCounts>>,
 }
 
 impl Default for Window {
@@ -38,22 +39,22 @@ impl Default for Window {
     }
 }
 
-impl Recorder {
+impl ActivityTracker {
     pub fn observer(&self) -> Box<dyn Observer> {
         self.sampler(rand::make_rng())
     }
 
     pub(super) fn sampler(&self, random: SmallRng) -> Box<dyn Observer> {
-        let core = Arc::<Core>::default();
-        self.cores.lock().push(core.clone());
-        Box::new(Sampler { core, random: RefCell::new(random) })
+        let worker = Arc::<WorkerSamples>::default();
+        self.workers.lock().push(worker.clone());
+        Box::new(Sampler { worker, random: RefCell::new(random) })
     }
 
-    /// Call it once a second.
+    /// Collects the samples, adjusts the sampling rates and moves the window. Call it once a second.
     pub fn tick(&self, now: Instant) {
         let mut window = self.window.lock();
         self.collect(&mut window);
-        self.cores.lock().iter().for_each(|core| core.adapt());
+        self.workers.lock().iter().for_each(|worker| worker.adjust_rates());
         // A step ends at the tick nearest to its end, so that jitter does not make one of three seconds.
         while now + STEP / 4 >= window.began + STEP {
             window.finish_step();
@@ -66,33 +67,33 @@ impl Recorder {
         self.collect(&mut window);
 
         let mut activity = Activity::default();
-        let mut rules = HashMap::<&str, Counts>::new();
-        let mut buckets = HashMap::<_, (&BucketActivity, Counts)>::new();
+        let mut rules = HashMap::<&str, RequestCounts>::new();
+        let mut buckets = HashMap::<_, (&BucketActivity, RequestCounts)>::new();
         for step in window.finished.iter().chain([&window.current]) {
-            let Some(tally) = step.get(domain) else { continue };
-            for (id, &counts) in &tally.rules {
+            let Some(domain_counts) = step.get(domain) else { continue };
+            for (id, &counts) in &domain_counts.rules {
                 *rules.entry(id.as_str()).or_default() += counts;
             }
-            for (key, bucket) in &tally.buckets {
-                buckets.entry(key).or_insert((bucket, Counts::default())).1 += bucket.counts;
+            for (key, bucket) in &domain_counts.buckets {
+                buckets.entry(key).or_insert((bucket, RequestCounts::default())).1 += bucket.counts;
             }
         }
 
         let rules: Vec<_> = rules.into_iter().collect();
-        for (&(id, counts), _) in rules.iter().zip(leaders(&rules, MAX_ROWS)).filter(|(_, kept)| *kept) {
+        for (&(id, counts), _) in rules.iter().zip(top_ranked(&rules, MAX_ROWS)).filter(|(_, kept)| *kept) {
             activity.rules.insert(id.into(), RuleActivity { counts, steps: window.steps(domain, id) });
         }
         let sums: Vec<_> = buckets.values().map(|(bucket, counts)| (bucket.rule.as_str(), *counts)).collect();
-        for ((key, (bucket, counts)), _) in buckets.iter().zip(leaders(&sums, rows)).filter(|(_, kept)| *kept) {
+        for ((key, (bucket, counts)), _) in buckets.iter().zip(top_ranked(&sums, rows)).filter(|(_, kept)| *kept) {
             activity.buckets.insert(key.to_string(), BucketActivity { counts: *counts, ..(*bucket).clone() });
         }
         activity
     }
 
     fn collect(&self, window: &mut Window) {
-        for core in self.cores.lock().iter() {
-            for (domain, tally) in core.take() {
-                window.current.entry(domain).or_default().absorb(tally);
+        for worker in self.workers.lock().iter() {
+            for (domain, domain_counts) in worker.take() {
+                window.current.entry(domain).or_default().merge(domain_counts);
             }
         }
     }
@@ -109,7 +110,7 @@ impl Window {
     fn finish_step(&mut self) {
         let mut step = std::mem::take(&mut self.current);
         let rows = (STEP_ROWS / step.len().max(1)).max(MIN_DOMAIN_ROWS);
-        step.values_mut().for_each(|tally| tally.trim(rows));
+        step.values_mut().for_each(|domain_counts| domain_counts.trim(rows));
         self.finished.truncate(STEPS - 1);
         self.finished.push_front(step);
         self.began += STEP;

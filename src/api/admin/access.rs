@@ -1,4 +1,4 @@
-//! Who may use the admin API. Loopback alone is not enough, since any site's page runs in a browser on loopback.
+//! Decides who may use the admin API. Listening on loopback is not enough, since any web page can call loopback.
 
 use std::net::IpAddr;
 
@@ -10,13 +10,14 @@ use subtle::ConstantTimeEq;
 
 use super::Failure;
 
-pub(super) struct Guard {
+/// Checks the token, and defends against DNS rebinding and cross-site requests.
+pub(super) struct AccessControl {
     token: Option<String>,
 }
 
-impl Guard {
-    pub fn new(token: Option<&str>) -> Guard {
-        Guard { token: token.map(str::to_owned) }
+impl AccessControl {
+    pub fn new(token: Option<&str>) -> AccessControl {
+        AccessControl { token: token.map(str::to_owned) }
     }
 
     /// A site that points its own name at 127.0.0.1 becomes same-origin with this port, but still sends that name.
@@ -52,7 +53,7 @@ impl Guard {
 }
 
 fn is_same_origin(request: &Parts) -> bool {
-    // The browser's own verdict also holds behind a proxy that rewrites Host.
+    // The browser sets this header itself, so it is right even behind a proxy that rewrites Host.
     if let Some(site) = request.headers.get("sec-fetch-site") {
         return site == "same-origin" || site == "none";
     }
@@ -61,7 +62,7 @@ fn is_same_origin(request: &Parts) -> bool {
     origin.zip(authority(request)).is_some_and(|((_, origin), own)| own == origin)
 }
 
-/// HTTP/2 has it in the URI.
+/// The host that the client asked for. HTTP/2 has it in the URI, and HTTP/1.1 in a header.
 fn authority(request: &Parts) -> Option<Authority> {
     request.uri.authority().cloned().or_else(|| header(request, HOST)?.parse().ok())
 }

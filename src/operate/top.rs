@@ -1,25 +1,36 @@
+//! The `top` action, which ranks the last minute's busiest and most refused buckets over all replicas.
+
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::RuleSummary;
-use crate::fleet::{BucketActivity, Counts, FleetActivity, RuleActivity, STEP, STEPS, Spread};
-use crate::rules::Domain;
+use super::{Action, ActionError, Operator, RuleSummary, choose_domain, require_any_replica};
+use crate::fleet::{BucketActivity, FanoutResult, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS};
+use crate::rules::RuleSet;
 
-/// Counts are of the last `window_seconds`, over the replicas that were reached.
+/// Collects every replica's recent traffic, and keeps the first `limit` buckets of each ranking.
+#[derive(Serialize, Deserialize)]
+pub struct Top {
+    pub domain: Option<String>,
+    #[serde(default, deserialize_with = "limit_from_text")]
+    pub limit: Option<usize>,
+}
+
+/// The traffic of the last `window_seconds`, summed over the replicas that were reached.
 #[derive(Serialize, Deserialize)]
 pub struct TopReport {
     pub domain: String,
     pub window_seconds: u64,
     pub step_seconds: u64,
-    pub replicas: Spread,
+    pub replicas: FanoutResult,
     pub hottest: Vec<TopBucket>,
-    /// Shadow refusals included.
+    /// Ranked by refusals and shadow refusals together.
     pub most_refused: Vec<TopBucket>,
     /// In file order.
     pub rules: Vec<RuleTraffic>,
 }
 
+/// One row of a ranking.
 #[derive(Serialize, Deserialize)]
 pub struct TopBucket {
     pub key: String,
@@ -27,19 +38,38 @@ pub struct TopBucket {
     pub activity: BucketActivity,
 }
 
+/// One rule's traffic, and the buckets that it refused in shadow.
 #[derive(Serialize, Deserialize)]
 pub struct RuleTraffic {
     #[serde(flatten)]
     pub rule: RuleSummary,
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: RequestCounts,
     /// Requests, refusals and shadow refusals of each step, oldest first; empty if the rule was idle.
     pub steps: Vec<[u64; 3]>,
     pub would_refuse: Vec<TopBucket>,
 }
 
-impl TopReport {
-    pub fn new(domain: &Domain, FleetActivity { mut activity, spread }: FleetActivity, limit: usize) -> TopReport {
+impl Top {
+    pub const DEFAULT_LIMIT: usize = 10;
+
+    pub fn parse_limit(text: &str) -> Result<usize, String> {
+        let rows = text.parse().ok().filter(|rows| (1..=MAX_ROWS).contains(rows));
+        rows.ok_or_else(|| format!("expected a number from 1 to {MAX_ROWS}"))
+    }
+}
+
+fn limit_from_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>, D::Error> {
+    let limit = Top::parse_limit(&String::deserialize(deserializer)?);
+    limit.map(Some).map_err(|error| serde::de::Error::custom(format!("limit: {error}")))
+}
+
+impl Action for Top {
+    type Report = TopReport;
+
+    async fn run(self, operator: &Operator, rules: &RuleSet) -> Result<TopReport, ActionError> {
+        let (domain, limit) = (choose_domain(rules, &self.domain)?, self.limit.unwrap_or(Top::DEFAULT_LIMIT));
+        let (mut activity, fanout) = operator.fleet.activity(domain).await;
         let mut active = std::mem::take(&mut activity.rules);
         let row = |(key, bucket): (&String, &BucketActivity)| TopBucket { key: key.clone(), activity: bucket.clone() };
         let first = |measure| activity.ranked(measure).into_iter().take(limit).map(row).collect();
@@ -59,18 +89,18 @@ impl TopReport {
         };
         let mut rules: Vec<_> =
             domain.rules().map(|rule| traffic(RuleSummary::new(rule), active.remove(&rule.id))).collect();
-        // Descriptors' own limits, and rules that were just removed or that only other replicas have.
+        // The rest is traffic of limits sent in descriptors, and of rules that this process does not have.
         rules
             .extend(active.into_iter().map(|(id, seen)| traffic(RuleSummary { id, ..Default::default() }, Some(seen))));
 
-        TopReport {
+        Ok(TopReport {
             domain: domain.name.clone(),
             window_seconds: STEP.as_secs() * STEPS as u64,
             step_seconds: STEP.as_secs(),
-            replicas: spread,
+            replicas: require_any_replica(fanout)?,
             hottest: first(|counts| counts.requests),
             most_refused: first(|counts| counts.refused + counts.shadow_refused),
             rules,
-        }
+        })
     }
 }

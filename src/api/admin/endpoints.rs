@@ -1,0 +1,74 @@
+//! Maps the operator's actions to HTTP: their methods and paths, their parameters, and the status of each error.
+
+use http::request::Parts;
+use http::{Method, StatusCode};
+use serde_json::Value;
+use url::form_urlencoded;
+
+use super::{Failure, Response, json};
+use crate::operate::{Action, ActionError, Inspect, Operator, Reset, SetMode, Status, Top};
+
+/// An action that the admin API serves. A GET has its parameters in the query, and a POST in a JSON body.
+pub trait Endpoint: Action {
+    const METHOD: Method;
+    const PATH: &str;
+
+    /// The path with its query, and the body, with which a client asks for this action.
+    fn to_http(&self) -> (String, String) {
+        let parameters = serde_json::json!(self);
+        if Self::METHOD != Method::GET {
+            return (Self::PATH.to_owned(), parameters.to_string());
+        }
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        for (name, value) in parameters.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            query.append_pair(name, &value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        }
+        (format!("{}?{}", Self::PATH, query.finish()), String::new())
+    }
+}
+
+/// Implements `Endpoint` for each action, and defines `dispatch`, which serves the one that a request names.
+macro_rules! endpoints {
+    ($($method:ident $path:literal => $action:ty,)*) => {
+        $(impl Endpoint for $action {
+            const METHOD: Method = Method::$method;
+            const PATH: &str = $path;
+        })*
+
+        pub(super) async fn dispatch(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, Failure> {
+            match (&head.method, head.uri.path()) {
+                $((&Method::$method, $path) => serve::<$action>(operator, head, body).await,)*
+                _ => Err(Failure::new(StatusCode::NOT_FOUND, format!("no such request; {USAGE}"))),
+            }
+        }
+    };
+}
+
+// An action that takes a descriptor is a POST even if it only reads, so that the values stay out of proxies' logs.
+endpoints! {
+    GET "/api/status" => Status,
+    GET "/api/top" => Top,
+    POST "/api/inspect" => Inspect,
+    POST "/api/reset" => Reset,
+    POST "/api/mode" => SetMode,
+}
+const USAGE: &str = "GET /, /rlconfig, /api/status or /api/top, or POST /api/inspect, /api/reset or /api/mode";
+
+async fn serve<A: Endpoint>(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, Failure> {
+    let action: Result<A, _> = if A::METHOD == Method::GET {
+        let mut parameters = serde_json::Map::new();
+        for (name, value) in form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()) {
+            parameters.entry(name).or_insert(value.into());
+        }
+        serde_json::from_value(Value::Object(parameters))
+    } else {
+        serde_json::from_slice(body)
+    };
+    match operator.run(action.map_err(Failure::bad_request)?).await {
+        Ok(report) => Ok(json(StatusCode::OK, &report)),
+        Err(error @ (ActionError::UnknownDomain(_) | ActionError::InvalidDescriptor(_))) => {
+            Err(Failure::bad_request(error))
+        }
+        Err(error @ ActionError::StoreUnavailable(_)) => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, error)),
+    }
+}
