@@ -1,4 +1,4 @@
-//! What a store is asked, and what it answers.
+//! Defines what a store is asked to decide, and what it answers.
 
 use super::{Key, Limit, MAX_TOKENS};
 
@@ -12,18 +12,18 @@ pub struct Decision {
     pub record: Option<IdempotencyRecord>,
 }
 
-/// The one primitive of every algorithm and every kind of cost.
+/// A request to check one bucket and take tokens from it. Every algorithm and kind of cost is expressed as one.
 #[derive(Clone, Debug)]
 pub struct Charge {
     pub key: Key,
     pub limit: Limit,
-    /// Tokens that must be left for the charge to have room. 0 always has room.
+    /// Tokens that must be left for the charge to have room. A charge that needs 0 always has room.
     pub need: i64,
     /// Tokens to take, or to give back if negative.
     pub take: i64,
     pub taking: Taking,
     pub role: Role,
-    /// Names the entries of a log, so that a refund frees just those. 0 names none. Redis keeps the low 48 bits.
+    /// The concurrency slot's ID, so that a refund frees just its log entries, or 0. Redis keeps the low 48 bits.
     pub slot: u64,
 }
 
@@ -38,7 +38,7 @@ impl Charge {
         Charge { need: 0, take: -tokens, taking: Taking::Always, role: Role::Veto, ..self.clone() }
     }
 
-    /// Whether it only tells the bucket of something that has happened: a refund or a usage report.
+    /// Whether it is a refund or a usage report, which is always applied and can refuse nothing.
     pub fn is_report(&self) -> bool {
         self.need == 0 && self.taking == Taking::Always
     }
@@ -53,20 +53,20 @@ impl Charge {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Taking {
     IfAdmitted,
-    /// Whatever the verdict: refunds, usage reports and `rate_limit` hits above one.
+    /// Even if the request is refused. Refunds, usage reports and `rate_limit` hits above one use this.
     Always,
-    /// If admitted, as much of `take` as is left: a lease. Its `need` is 1.
+    /// If the request is admitted, as much of `take` as is left. Leases use this, with a `need` of 1.
     UpTo,
 }
 
 /// What it means for the decision when a charge has no room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It refuses.
+    /// The request is refused.
     Veto,
-    /// It refuses only if no other quota charge has room.
+    /// The request is refused only if no other quota charge has room.
     Quota,
-    /// It refuses nothing, but stops the other shadow charges, as it would if they were all enforced.
+    /// The request is not refused, but no shadow charge is taken, as if they were all enforced.
     Shadow,
     /// It never refuses the request. With no room, only this charge is skipped.
     Advisory,
@@ -81,17 +81,24 @@ pub enum IdempotencyRecord {
     Delete(Key),
 }
 
-/// A bucket as one charge left it.
+/// The result of one charge, with the state in which it left its bucket.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     pub had_room: bool,
     /// Tokens really taken; negative if given back.
     pub taken: i64,
     pub used: i64,
-    /// What waits are derived from. Its meaning depends on the limit's shape.
-    pub detail: [i64; 2],
+    pub wait_basis: WaitBasis,
 }
 
+/// The two numbers from which waits and resets are computed. Their meaning depends on the limit's shape:
+/// - `Refill`: the refilled part of the next token, in units of 1/`micros`, and 0.
+/// - `Window`: the time at which the window ends, and 0.
+/// - `Sliding`: the previous window's usage, and the part of it that still counts.
+/// - `Log`: the microseconds until this charge has room, and until the log is empty.
+pub type WaitBasis = [i64; 2];
+
+/// A store's answer to a decision.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Outcome {
     /// The store's clock when the decision was made.

@@ -1,3 +1,5 @@
+//! Defines the key under which a bucket is stored.
+
 use std::fmt;
 
 use bytes::Bytes;
@@ -21,7 +23,7 @@ impl Key {
         Key(Bytes::copy_from_slice(&self.0))
     }
 
-    /// This key with `neighbour`'s tag, so that it is in that key's slot, and with `number` at its end.
+    /// This key with `neighbour`'s hash tag, which puts it in the same slot, and with `number` appended.
     pub fn moved_beside(&self, neighbour: &Key, number: usize) -> Key {
         let open = memchr::memchr(b'{', &self.0).map_or(0, |open| open + 1);
         let rest = self.0.get(open + self.tag().len()..).unwrap_or_default();

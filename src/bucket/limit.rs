@@ -1,4 +1,4 @@
-//! A limit, and the integers that its algorithm steps with.
+//! Defines a limit, and derives the integer parameters that its algorithm computes with.
 
 /// The largest count or burst of a limit.
 pub const MAX_COUNT: u64 = 1_000_000_000_000;
@@ -9,10 +9,11 @@ pub const MAX_TOKENS: i64 = 1_000_000_000_000_000;
 
 /// Products below this are exact in Lua, with room for one more addition.
 pub(super) const EXACT: i64 = 1 << 52;
-/// In the first byte of every stored value.
+/// The version of the stored format, which is in the first byte of every value.
 const FORMAT_VERSION: u32 = 1;
 const DAY_MICROS: u64 = 86_400_000_000;
 
+/// The rate limiting algorithm that a rule chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
     TokenBucket,
@@ -40,6 +41,7 @@ impl Algorithm {
     }
 }
 
+/// The length of time to which a limit's count applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Period {
     Micros(u64),
@@ -58,7 +60,7 @@ impl Period {
     }
 }
 
-/// How a bucket's state moves with time. Algorithms that differ only in their defaults share one.
+/// How a bucket's usage falls with time. Algorithms that differ only in their defaults have the same shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     /// `tokens` come back every `micros`.
@@ -98,6 +100,7 @@ impl Shape {
     }
 }
 
+/// How many tokens a bucket allows, and how they come back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit {
     algorithm: Algorithm,
@@ -141,7 +144,7 @@ impl Limit {
         Limit { allows_debt: true, stamp: stamp(self.shape, self.capacity, true), ..self }
     }
 
-    /// One of `parts` equal shares, but with room for `need` if the whole has it.
+    /// One of `parts` equal shares of this limit. Its capacity is raised to `need` if the whole limit could admit that.
     pub fn share(&self, parts: u32, need: i64) -> Limit {
         let parts = u64::from(parts);
         let capacity = (self.capacity / parts).max((need.max(1) as u64).min(self.capacity));
@@ -182,7 +185,7 @@ impl Limit {
         self.shape
     }
 
-    /// Usage that another limit stored is read as this at most, so that a lowered limit leaves a bucket empty at worst.
+    /// The cap on usage stored before the limit was edited, so that lowering a limit never puts a bucket in debt.
     pub fn ceiling(&self) -> i64 {
         if self.allows_debt { MAX_TOKENS } else { self.capacity as i64 }
     }

@@ -1,4 +1,4 @@
-//! The arithmetic of limits, free of I/O and of clocks: times are microseconds since the Unix epoch, passed in.
+//! Does the arithmetic of limits, with no I/O and no clock. Times are passed in, as microseconds since the Unix epoch.
 
 mod decision;
 mod key;
@@ -7,7 +7,7 @@ mod state;
 mod step;
 mod wait;
 
-pub use decision::{Charge, Decision, IdempotencyRecord, Outcome, RECORD_SECONDS, Reading, Role, Taking};
+pub use decision::{Charge, Decision, IdempotencyRecord, Outcome, RECORD_SECONDS, Reading, Role, Taking, WaitBasis};
 pub use key::Key;
 pub use limit::{Algorithm, Limit, MAX_COUNT, MAX_LOG_ENTRIES, MAX_TOKENS, Period, Shape};
 pub use state::{Bucket, Log, Stored};

@@ -1,25 +1,27 @@
-//! Each algorithm's state step. `store/redis/decide.lua` does the same in Redis, and a property test holds the two
-//! equal.
+//! Refills, charges and saves one bucket. `decide.lua` does the same in Redis, and a property test holds the two equal.
 
 use std::collections::VecDeque;
 
 use jiff::{Timestamp, civil, tz::TimeZone};
 
 use super::limit::EXACT;
-use super::{Charge, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Shape, Taking};
+use super::{Charge, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Shape, Taking, WaitBasis};
 
 /// No bucket is kept longer than a hundred years, however deep its debt.
 pub(super) const LONGEST_MICROS: i64 = 100 * 365 * 86_400_000_000;
 
-/// A bucket at rest. It holds what was used, not what is left, so that an edited limit resets nobody.
+/// A bucket as it is stored. It holds what was used, not what is left, so that editing a limit does not reset it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stored {
     /// [`Limit::stamp`] of the limit that wrote it.
     pub stamp: u32,
     pub used: i64,
     pub written_at: i64,
-    /// By shape: the refilled part of a token in 2^-52ths, the window's end, the previous window's usage, or the
-    /// log's own clock, which never steps back.
+    /// The state that depends on the limit's shape:
+    /// - `Refill`: the refilled part of the next token, in units of 2^-52.
+    /// - `Window`: the time at which the window ends.
+    /// - `Sliding`: the previous window's usage.
+    /// - `Log`: the log's own clock, which never steps back.
     pub extra: i64,
 }
 
@@ -32,7 +34,7 @@ pub struct Bucket {
     shape: Shape,
     stamp: u32,
     pub(super) used: i64,
-    /// Refunds stop here.
+    /// The usage below which a refund cannot go. In a sliding window it is the previous window's weighted usage.
     least: i64,
     extra: i64,
     pub log: Log,
@@ -104,7 +106,7 @@ impl Bucket {
             }
         } else {
             if take > 0 {
-                // Debt saturates here. Entries older than the newest `most` can decide nothing.
+                // Only the newest `most` entries can affect a decision, so older ones are dropped.
                 let most = MAX_LOG_ENTRIES as usize;
                 self.log.extend(std::iter::repeat_n((self.extra, charge.slot), (take as usize).min(most)));
                 self.log.drain(..self.log.len().saturating_sub(most));
@@ -120,8 +122,7 @@ impl Bucket {
         self.used - before
     }
 
-    /// [`Reading::detail`](super::Reading::detail) for a charge.
-    pub(super) fn detail(&self, charge: &Charge) -> [i64; 2] {
+    pub(super) fn wait_basis(&self, charge: &Charge) -> WaitBasis {
         let Shape::Log { micros } = self.shape else { return [self.extra, self.least] };
         let until_free = |nth: i64| match nth {
             1.. if nth <= self.used => self.log[nth as usize - 1].0 + micros - self.extra,
@@ -130,7 +131,7 @@ impl Bucket {
         [until_free(self.used - charge.most_used()), until_free(self.used)]
     }
 
-    /// What to write, and about how long until it is as good as absent.
+    /// Returns the value to write, and roughly how long until the bucket is full again and can be dropped.
     pub fn store(&self, now: i64) -> (Stored, i64) {
         let (mut used, mut extra) = (self.used, self.extra);
         let lifetime = match self.shape {

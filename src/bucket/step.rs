@@ -1,8 +1,8 @@
-//! All or nothing: check every charge, then apply those that are due.
+//! Decides a request atomically: checks every charge, and then applies those that the verdict allows.
 
 use super::{Bucket, Charge, Reading, Role, Taking};
 
-/// What the charges of one request say together.
+/// Combines the results of a request's charges into its verdict.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Admission {
     vetoed: bool,
@@ -61,7 +61,7 @@ pub fn apply(charges: &[Charge], bucket_of: &[usize], buckets: &mut [Bucket]) ->
             reading.taken = bucket.take(charge);
         }
         reading.used = bucket.used;
-        reading.detail = bucket.detail(charge);
+        reading.wait_basis = bucket.wait_basis(charge);
     }
     (readings, admission.admitted())
 }

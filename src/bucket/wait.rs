@@ -1,4 +1,4 @@
-//! Waits and resets, derived here from either store's readings.
+//! Computes retry and reset times from a reading, in the same way for every store.
 
 use std::time::Duration;
 
@@ -17,17 +17,17 @@ impl Reading {
         match charge.limit.shape() {
             _ if self.used <= most => Some(Duration::ZERO),
             _ if most < 0 => None,
-            Shape::Log { .. } => Some(duration(self.detail[0].into())),
+            Shape::Log { .. } => Some(duration(self.wait_basis[0].into())),
             shape => Some(self.until_used_falls_to(most, shape, now)),
         }
     }
 
-    /// How long the bucket holds no token at all; `None` if it holds one now, or if no wait can be told.
+    /// How long the bucket will stay empty. `None` if it holds a token now, or if the wait is unknown.
     pub fn until_not_empty(&self, charge: &Charge, now: i64) -> Option<Duration> {
         let most = charge.limit.capacity() as i64 - 1;
         match charge.limit.shape() {
             _ if self.used <= most || most < 0 => None,
-            // Slots are freed at any time, and a log's reading tells only the wait for the charge's own need.
+            // A concurrency slot can be released at any time, so no wait is certain.
             Shape::Log { .. } if charge.limit.algorithm() == Algorithm::Concurrent => None,
             Shape::Log { .. } => self.wait(charge, now),
             shape => Some(self.until_used_falls_to(most, shape, now)),
@@ -46,25 +46,24 @@ impl Reading {
     /// The time at which the usage that this reading counts moves to another window, if it ever does.
     pub fn window_end(&self, limit: &Limit, now: i64) -> Option<i64> {
         match limit.shape() {
-            Shape::Window { .. } => Some(self.detail[0]),
+            Shape::Window { .. } => Some(self.wait_basis[0]),
             Shape::Sliding { micros, .. } => Some(now - now % micros + micros),
             _ => None,
         }
     }
 
     fn until_used_falls_to(&self, most: i64, shape: Shape, now: i64) -> Duration {
-        let [first, second] = self.detail.map(i128::from);
         let (used, most) = (i128::from(self.used), i128::from(most));
-        duration(match shape {
-            Shape::Refill { tokens, micros } => {
-                let owed = (used - most) * i128::from(micros) - first;
+        duration(match (shape, self.wait_basis.map(i128::from)) {
+            (Shape::Refill { tokens, micros }, [refilled, _]) => {
+                let owed = (used - most) * i128::from(micros) - refilled;
                 (owed.max(0) as u128).div_ceil(tokens as u128) as i128
             }
-            Shape::Window { .. } => first - i128::from(now),
-            Shape::Sliding { micros, tick } => {
-                let (previous, current) = (first, used - second);
+            (Shape::Window { .. }, [window_end, _]) => window_end - i128::from(now),
+            (Shape::Sliding { micros, tick }, [previous, previous_weighted]) => {
+                let current = used - previous_weighted;
                 let left = i128::from(micros - now % micros);
-                // How long before a window's end the window before it weighs no more than `allowed`.
+                // How long before a window ends the earlier usage `before` has faded to `allowed`.
                 let lead = |allowed: i128, before: i128| {
                     allowed * i128::from(micros / tick) / before.max(1) * i128::from(tick)
                 };
@@ -74,8 +73,8 @@ impl Reading {
                     left + i128::from(micros) - lead(most, current)
                 }
             }
-            Shape::Log { .. } => second,
-            Shape::Pool { .. } => 0,
+            (Shape::Log { .. }, [_, until_empty]) => until_empty,
+            (Shape::Pool { .. }, _) => 0,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! What all cores have seen of each node, for the log and for reports. The request path only adds to counters here.
+//! Sums up what all threads see of each node, for logs and reports. The request path only adds to counters here.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::failure::Failure;
+use super::protocol::RedisError;
 
-/// Trouble that goes on is logged this often at most.
+/// A lasting problem is logged at most this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
-const INSPECTION_INTERVAL: Duration = Duration::from_secs(2);
+const INFO_INTERVAL: Duration = Duration::from_secs(2);
 
-/// One node's health and load, summed over the cores.
+/// One node's health and load, summed over the threads.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct NodeReport {
     /// Never holds credentials.
@@ -26,30 +26,30 @@ pub struct NodeReport {
     pub queued: u64,
     pub damaged_keys: u64,
     pub evicting_policy: bool,
-    /// Since this process first asked.
+    /// Counted from the first `INFO` that this process read.
     pub evicted_keys: u64,
 }
 
-/// The nodes that some core is using.
+/// The health of every node that some thread is using, by address.
 #[derive(Default)]
-pub struct Registry {
-    nodes: Mutex<BTreeMap<String, Weak<Health>>>,
-    stale_map_log: Mutex<Throttle>,
+pub struct HealthRegistry {
+    nodes: Mutex<BTreeMap<String, Weak<NodeHealth>>>,
+    stale_topology_log: Mutex<Throttle>,
 }
 
-impl Registry {
-    pub fn health(&self, address: String) -> Arc<Health> {
+impl HealthRegistry {
+    pub fn health(&self, address: String) -> Arc<NodeHealth> {
         let mut nodes = self.nodes.lock();
         nodes.retain(|_, health| health.strong_count() > 0);
         nodes.get(&address).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let health = Arc::new(Health { address: address.clone(), ..Health::default() });
+            let health = Arc::new(NodeHealth { address: address.clone(), ..NodeHealth::default() });
             nodes.insert(address, Arc::downgrade(&health));
             health
         })
     }
 
-    pub fn note_stale_map(&self, failure: &Failure) {
-        if self.stale_map_log.lock().passes(LOG_INTERVAL) {
+    pub fn note_stale_topology(&self, failure: &RedisError) {
+        if self.stale_topology_log.lock().passes(LOG_INTERVAL) {
             warn!(error = %failure, "no sentinel or cluster node says where the primaries are: using the last known");
         }
     }
@@ -59,19 +59,21 @@ impl Registry {
     }
 }
 
+/// One node's counters and last error, shared by all threads.
 #[derive(Default)]
-pub struct Health {
+pub struct NodeHealth {
     address: String,
     scripts: AtomicU64,
     decisions: AtomicU64,
     queued: AtomicU64,
     damaged_keys: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<LockedState>,
 }
 
+/// The part of a node's health that seldom changes.
 #[derive(Default)]
-struct State {
-    /// The cores whose breaker is open.
+struct LockedState {
+    /// The number of threads whose circuit breaker for this node is open.
     outages: usize,
     last_error: Option<String>,
     evicting_policy: bool,
@@ -79,12 +81,13 @@ struct State {
     /// The node's own count at the last reading.
     lifetime_evictions: Option<u64>,
     has_connected: bool,
-    inspection: Throttle,
+    info_poll: Throttle,
     error_log: Throttle,
     damage_log: Throttle,
     eviction_log: Throttle,
 }
 
+/// Lets an action happen at most once in an interval.
 #[derive(Default)]
 struct Throttle(Option<Instant>);
 
@@ -98,13 +101,13 @@ impl Throttle {
     }
 }
 
-impl Health {
-    pub fn count_flight(&self, scripts: usize, decisions: usize) {
+impl NodeHealth {
+    pub fn count_pipeline(&self, scripts: usize, decisions: usize) {
         self.scripts.fetch_add(scripts as u64, Relaxed);
         self.decisions.fetch_add(decisions as u64, Relaxed);
     }
 
-    /// One core's queue went from one length to another.
+    /// One thread's queue went from one length to another.
     pub fn count_queued(&self, from: usize, to: usize) {
         self.queued.fetch_add((to as u64).wrapping_sub(from as u64), Relaxed);
     }
@@ -116,8 +119,8 @@ impl Health {
         }
     }
 
-    /// An error that concerns some commands, and leaves the breaker as it is.
-    pub fn note_error(&self, failure: &Failure) {
+    /// Records an error that affects only some commands, and so does not open the circuit breaker.
+    pub fn note_error(&self, failure: &RedisError) {
         let mut state = self.state.lock();
         state.last_error = Some(failure.to_string());
         if state.error_log.passes(LOG_INTERVAL) {
@@ -131,9 +134,9 @@ impl Health {
         }
     }
 
-    /// Whether the calling core should read `INFO` now, for all of them.
-    pub fn claim_inspection(&self) -> bool {
-        self.state.lock().inspection.passes(INSPECTION_INTERVAL)
+    /// Whether it is the calling thread's turn to read `INFO` on behalf of all threads.
+    pub fn claim_info_poll(&self) -> bool {
+        self.state.lock().info_poll.passes(INFO_INTERVAL)
     }
 
     /// A policy evicts nothing without a `maxmemory`.
@@ -149,7 +152,7 @@ impl Health {
 
     pub fn note_evicted_keys(&self, total: u64) {
         let mut state = self.state.lock();
-        // A count that has fallen is a restarted server's.
+        // If the count has fallen, the server has restarted.
         let new =
             state.lifetime_evictions.replace(total).map_or(0, |before| total.checked_sub(before).unwrap_or(total));
         state.evicted_keys += new;
@@ -174,15 +177,15 @@ impl Health {
     }
 }
 
-/// One core's open breaker. The log hears of the first core to open and the last to close.
+/// Exists while one thread's circuit breaker is open. Only the first to begin and the last to end are logged.
 pub struct Outage {
-    health: Arc<Health>,
-    /// Otherwise it ends because the node is no longer used.
+    health: Arc<NodeHealth>,
+    /// False if the outage ends only because the node is no longer used.
     has_recovered: bool,
 }
 
 impl Outage {
-    pub fn begin(health: Arc<Health>, failure: &Failure) -> Outage {
+    pub fn begin(health: Arc<NodeHealth>, failure: &RedisError) -> Outage {
         let mut state = health.state.lock();
         state.outages += 1;
         state.last_error = Some(failure.to_string());
@@ -194,9 +197,9 @@ impl Outage {
     }
 
     /// The cause may change, as when a server that was down comes back with another password.
-    pub fn update(&self, failure: &Failure) {
+    pub fn update(&self, failure: &RedisError) {
         let (mut state, error) = (self.health.state.lock(), failure.to_string());
-        if state.last_error.as_ref() != Some(&error) && matches!(failure, Failure::Reply(_)) {
+        if state.last_error.as_ref() != Some(&error) && matches!(failure, RedisError::Reply(_)) {
             warn!(node = self.health.address, error, "Redis is still unavailable");
         }
         state.last_error = Some(error);
@@ -223,7 +226,7 @@ mod tests {
 
     #[test]
     fn evictions_are_counted_from_the_first_reading_and_across_restarts() {
-        let health = Health::default();
+        let health = NodeHealth::default();
         let after = |total| {
             health.note_evicted_keys(total);
             health.report().evicted_keys

@@ -1,28 +1,15 @@
-//! Buckets in Redis: standalone, Sentinel, Cluster, or behind a sharding proxy.
+//! Keeps buckets in Redis: standalone, Sentinel, Cluster, or behind a sharding proxy.
 //!
-//! Each core has a `router`, which puts a decision in the `queue` of the `node` that owns its keys. The node's
-//! `flight`s take whatever has gathered there to Redis over its `link`, and answer the `waiters`. Beside them,
-//! `supervisor` keeps each node connected and works its breaker, and `discovery` keeps the router's map current.
+//! Each worker thread has its own connections. `routing` queues a decision on the `node` that owns its keys, which
+//! sends batches of them to the Lua `script` over a `protocol` connection. `health` sums up what the threads see, and
+//! `settings` says where Redis is. Imports run one way: `routing`, `node`, `health`, `protocol`, `script`, `settings`.
 
-mod address;
-mod clock;
-mod deployment;
-mod discovery;
-mod failure;
-mod flight;
-mod handshake;
 mod health;
-mod link;
 mod node;
-mod queue;
-mod reaper;
-mod router;
-mod routes;
+mod protocol;
+mod routing;
 pub mod script;
 mod settings;
-mod supervisor;
-mod tls;
-mod waiters;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -30,20 +17,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use self::deployment::Deployment;
+use self::health::HealthRegistry;
 pub use self::health::NodeReport;
-use self::health::Registry;
-pub use self::link::Value;
-use self::router::Router;
+use self::node::ThreadContext;
+pub use self::protocol::Value;
+use self::routing::Router;
+use self::settings::Deployment;
 pub use self::settings::RedisSettings;
-use super::{ApplyBy, Deadline, ScriptObserver, StoreError};
+use super::{Deadline, ScriptObserver, StoreError};
 use crate::bucket::{Decision, Key, Outcome};
 
-/// A Redis deployment, and what all cores have seen of it. Cheap to clone, `Send` and `Sync`.
+/// A Redis deployment and the health of its nodes, shared by all threads. It is cheap to clone.
 #[derive(Clone)]
 pub struct Redis {
     deployment: Arc<Deployment>,
-    registry: Arc<Registry>,
+    registry: Arc<HealthRegistry>,
 }
 
 impl Redis {
@@ -61,9 +49,11 @@ impl Redis {
         Redis { deployment: Arc::new(deployment), registry: Arc::default() }
     }
 
-    /// This core's connections, made in the background. Call it inside a local runtime.
+    /// Opens this thread's connections in the background. Call it inside a local runtime.
     pub fn connect(&self, observer: Option<ScriptObserver>) -> RedisStore {
-        RedisStore { router: Router::start(self.clone(), observer) }
+        RedisStore {
+            router: routing::start(ThreadContext::start(self.deployment.clone(), self.registry.clone(), observer)),
+        }
     }
 
     pub fn nodes(&self) -> Vec<NodeReport> {
@@ -71,7 +61,7 @@ impl Redis {
     }
 }
 
-/// One core's connections. Cheap to clone; stays on its thread.
+/// One thread's connections to a deployment. It is cheap to clone, and stays on its thread.
 #[derive(Clone)]
 pub struct RedisStore {
     router: Rc<Router>,

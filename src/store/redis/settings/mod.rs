@@ -1,17 +1,20 @@
-//! Where Redis is and how to log in, under envoyproxy/ratelimit's names.
+//! Reads and validates the `REDIS_*` settings, which have envoyproxy/ratelimit's names.
 
+mod address;
+mod deployment;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod url;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::url::Location;
-use super::address::Address;
-use super::deployment::{Credentials, Deployment, Login, Topology};
-use super::tls::TlsFiles;
+pub use self::address::Address;
+pub use self::deployment::{Credentials, Deployment, Login, RedisType};
+use self::tls::TlsFiles;
+use self::url::ParsedUrl;
 use crate::settings::parse::{self, given};
 
 const REDIS_PORT: u16 = 6379;
@@ -94,19 +97,19 @@ impl RedisSettings {
     pub(super) fn deployment_at(&self, url: &str) -> Result<Deployment> {
         let kind = given(&self.redis_type).map(|kind| kind.trim().to_ascii_lowercase());
         let mut location = self.location(url.trim(), kind.as_deref() == Some("sentinel"))?;
-        let topology = topology(kind.as_deref(), &mut location)?;
-        let port = if matches!(topology, Topology::Sentinel { .. }) { SENTINEL_PORT } else { REDIS_PORT };
+        let topology = redis_type(kind.as_deref(), &mut location)?;
+        let port = if matches!(topology, RedisType::Sentinel { .. }) { SENTINEL_PORT } else { REDIS_PORT };
         let hosts = location.hosts.into_iter().map(|(host, own)| Address::Tcp { host, port: own.unwrap_or(port) });
         let seeds: Vec<Address> = hosts.chain(location.socket.map(Address::Unix)).collect();
         let is_unix = matches!(seeds[..], [Address::Unix(_)]);
         let uses_tls = location.tls || self.redis_tls == Some(true);
-        ensure!(!is_unix || topology == Topology::Single, "a Unix socket works with REDIS_TYPE=single only");
+        ensure!(!is_unix || topology == RedisType::Single, "a Unix socket works with REDIS_TYPE=single only");
         ensure!(!is_unix || !uses_tls, "REDIS_TLS does not work on a Unix socket");
         ensure!(
-            seeds.len() == 1 || topology != Topology::Single,
+            seeds.len() == 1 || topology != RedisType::Single,
             "REDIS_URL lists several addresses: set REDIS_TYPE to cluster or sentinel"
         );
-        ensure!(location.database == 0 || topology != Topology::Cluster, "Redis Cluster has database 0 only");
+        ensure!(location.database == 0 || topology != RedisType::Cluster, "Redis Cluster has database 0 only");
         if let Some(name) = self.first_tls_setting().filter(|_| !uses_tls) {
             tracing::warn!("{name} has no effect: Redis is reached without TLS unless REDIS_TLS=true or rediss://");
         }
@@ -117,16 +120,16 @@ impl RedisSettings {
                 given(&self.redis_sentinel_auth).map_or(location.sentinel_credentials, Credentials::parse),
             ),
             database: location.database,
-            topology,
+            kind: topology,
             seeds,
         })
     }
 
-    fn location(&self, url: &str, starts_with_name: bool) -> Result<Location> {
+    fn location(&self, url: &str, starts_with_name: bool) -> Result<ParsedUrl> {
         let socket_type = given(&self.redis_socket_type).map(|kind| kind.trim().to_ascii_lowercase());
         let location = match socket_type.as_deref() {
-            Some("unix") if !url.contains(':') => Location::socket(url),
-            None | Some("tcp" | "tcp4" | "tcp6" | "unix") => Location::parse(url, starts_with_name)?,
+            Some("unix") if !url.contains(':') => ParsedUrl::socket(url),
+            None | Some("tcp" | "tcp4" | "tcp6" | "unix") => ParsedUrl::parse(url, starts_with_name)?,
             Some(other) => bail!("REDIS_SOCKET_TYPE is {other:?}: expected tcp or unix"),
         };
         match (socket_type.as_deref(), &location.socket) {
@@ -166,18 +169,18 @@ impl RedisSettings {
     }
 }
 
-fn topology(kind: Option<&str>, location: &mut Location) -> Result<Topology> {
+fn redis_type(kind: Option<&str>, location: &mut ParsedUrl) -> Result<RedisType> {
     if let (Some(kind), Some(scheme)) = (kind, location.kind) {
         ensure!(kind == scheme, "REDIS_TYPE is {kind}, but the scheme of REDIS_URL says {scheme}");
     }
     match kind.or(location.kind).unwrap_or("single") {
-        "single" => Ok(Topology::Single),
-        "cluster" => Ok(Topology::Cluster),
+        "single" => Ok(RedisType::Single),
+        "cluster" => Ok(RedisType::Cluster),
         "sentinel" => {
             let name = location.primary_name.take().filter(|name| !name.is_empty()).context(
                 "REDIS_URL must name the primary: NAME,HOST:PORT,… or redis-sentinel://HOST:PORT?sentinelServiceName=NAME",
             )?;
-            Ok(Topology::Sentinel { name })
+            Ok(RedisType::Sentinel { name })
         }
         other => bail!("REDIS_TYPE is {other:?}: expected single, cluster or sentinel"),
     }

@@ -12,13 +12,13 @@ fn read(args: &[&str]) -> Result<Option<Deployment>> {
     Line::parse_from(["tidegate"].iter().chain(args)).redis.deployment()
 }
 
-/// Topology, addresses, database, user and password.
+/// RedisType, addresses, database, user and password.
 fn summary(args: &[&str]) -> String {
     let deployment = read(args).unwrap().unwrap();
     let seeds: Vec<String> = deployment.seeds.iter().map(Address::to_string).collect();
     let Credentials { user, password } = deployment.login.credentials().unwrap();
     let (user, password) = (user.unwrap_or_default(), password.unwrap_or_default());
-    format!("{:?} {} /{} {user}:{password}", deployment.topology, seeds.join(","), deployment.database)
+    format!("{:?} {} /{} {user}:{password}", deployment.kind, seeds.join(","), deployment.database)
 }
 
 fn error(args: &[&str]) -> String {

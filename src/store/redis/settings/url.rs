@@ -1,4 +1,4 @@
-//! The forms of `REDIS_URL`. No error quotes it, since a mistyped URL may have its password anywhere.
+//! Parses `REDIS_URL`. No error quotes it, since a mistyped URL may have its password anywhere.
 
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::percent_decode_str;
 
-use crate::store::redis::deployment::Credentials;
+use super::deployment::Credentials;
 
 const ENCODING_HINT: &str = "in a password, write ? as %3F, or use REDIS_AUTH";
 
+/// The parts of `REDIS_URL`, before other settings are applied.
 #[derive(Default)]
-pub struct Location {
+pub struct ParsedUrl {
     pub hosts: Vec<(String, Option<u16>)>,
     pub socket: Option<PathBuf>,
     /// `cluster` or `sentinel`, if the scheme says so.
@@ -23,17 +24,17 @@ pub struct Location {
     pub sentinel_credentials: Credentials,
 }
 
-impl Location {
-    pub fn socket(path: &str) -> Location {
-        Location { socket: Some(path.into()), ..Location::default() }
+impl ParsedUrl {
+    pub fn socket(path: &str) -> ParsedUrl {
+        ParsedUrl { socket: Some(path.into()), ..ParsedUrl::default() }
     }
 
     /// `starts_with_name` is for Sentinel, whose list of addresses follows the primary's name.
-    pub fn parse(mut text: &str, starts_with_name: bool) -> Result<Location> {
+    pub fn parse(mut text: &str, starts_with_name: bool) -> Result<ParsedUrl> {
         if text.starts_with(['/', '.']) {
-            return Ok(Location::socket(text));
+            return Ok(ParsedUrl::socket(text));
         }
-        let mut location = Location::default();
+        let mut location = ParsedUrl::default();
         if let Some((name, rest)) = text.split_once(',').filter(|(name, _)| starts_with_name && !name.contains(':')) {
             location.primary_name = Some(name.trim().into());
             text = rest;
@@ -100,7 +101,7 @@ impl Location {
         let is_name = |host: &str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
         let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
             Some(inner) if inner.parse::<Ipv6Addr>().is_ok() => inner,
-            // Go reads `:6379` so.
+            // The Go service reads `:6379` as localhost.
             None if host.is_empty() => "localhost",
             None if is_name(host) => host,
             _ => bail!("REDIS_URL has a host that is not a name, an IPv4 address, or an IPv6 address in brackets"),

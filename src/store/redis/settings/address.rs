@@ -1,6 +1,9 @@
+//! Names a Redis server by host and port, or by Unix socket.
+
 use std::fmt;
 use std::path::PathBuf;
 
+/// Where one server listens.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
     /// An IPv6 host is held without brackets.
@@ -12,8 +15,8 @@ pub enum Address {
 }
 
 impl Address {
-    /// An address as this node names it. It leaves the host out when that is its own, or is unknown to it.
-    pub fn neighbour(&self, host: &str, port: u16) -> Address {
+    /// Resolves an address that this server gave in a reply. An empty host or `?` means the server's own host.
+    pub fn peer(&self, host: &str, port: u16) -> Address {
         let host = match self {
             Self::Tcp { host: own, .. } if matches!(host, "" | "?") => own,
             _ => host.trim_matches(['[', ']']),

@@ -1,4 +1,4 @@
-//! TLS towards Redis.
+//! Builds the TLS client configuration for connections to Redis.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootC
 
 use super::address::Address;
 
+/// The `REDIS_TLS_*` settings.
 pub struct TlsFiles<'a> {
     pub authority: Option<&'a str>,
     pub certificate: Option<&'a str>,
@@ -71,8 +72,8 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
-/// The standard checks, but for which names will do: clusters and sentinels name their nodes by IP address, while the
-/// certificates mostly name the host that was configured.
+/// Verifies a server's certificate as usual, but also accepts the configured host names. Clusters and sentinels give
+/// IP addresses for their nodes, while certificates usually name the configured host.
 #[derive(Debug)]
 struct Verifier {
     standard: Arc<WebPkiServerVerifier>,
@@ -147,7 +148,7 @@ impl IdentityFiles {
 #[derive(Debug)]
 struct Identity {
     files: IdentityFiles,
-    /// For the moment when only one of the two files has been replaced.
+    /// Used during a renewal, when only one of the two files has been replaced.
     last_good: Mutex<Arc<CertifiedKey>>,
 }
 

@@ -1,17 +1,17 @@
-//! Which keys may share a script, and which node has them.
+//! Says which keys may share a script, and which node owns them.
 
 use std::hash::BuildHasher;
 use std::rc::Rc;
 
-use super::link::slot_of;
-use super::node::Node;
-use super::queue;
 use crate::bucket::{Decision, Key};
+use crate::store::redis::node::{Node, keys_of};
+use crate::store::redis::protocol::slot_of;
 
+/// The routing table. A key's partition is 0 on a plain server, its tag's hash behind a proxy, and its cluster slot.
 pub enum Routes {
     Unknown,
     Plain(Rc<Node>),
-    /// Also an address that has not yet shown what it is: keys of one tag are safe together on anything.
+    /// Also used until a server has been identified, since keys with one hash tag can share a script anywhere.
     Proxy(Rc<Node>),
     Cluster(Vec<Option<Rc<Node>>>),
 }
@@ -27,7 +27,7 @@ impl Routes {
 
     /// `None` if the keys may not share a script, as when the topology has changed since the caller grouped them.
     pub fn common_partition(&self, decision: &Decision) -> Option<u64> {
-        let mut keys = queue::keys(decision);
+        let mut keys = keys_of(decision);
         let Some(first) = keys.next().filter(|_| !matches!(self, Self::Plain(_))) else { return Some(0) };
         let (tag, partition) = (first.tag(), self.partition(first));
         keys.all(|key| key.tag() == tag || self.partition(key) == partition).then_some(partition)

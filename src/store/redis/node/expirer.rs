@@ -1,4 +1,4 @@
-//! Has Redis drop short-lived keys as they expire, a few at a time.
+//! Makes Redis delete short-lived keys as they expire, a few at a time.
 //!
 //! A quiet tenant's token bucket is full again within milliseconds, so under a spread load nearly every call leaves a
 //! key to expire. Redis collects those ten times a second, and answers nobody for the milliseconds that it takes.
@@ -9,30 +9,31 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::script::expiry_millis;
 use crate::bucket::{Charge, Reading, Shape};
+use crate::store::redis::script::expiry_millis;
 
 /// A key that lives longer is likely to be written again.
 const LONGEST_MILLIS: u64 = 2000;
 /// Past this, keys are left to Redis.
 const MAX_KEYS: usize = 65_536;
-/// Fewer are not worth a command, and more would be a stall of their own. It must outpace the fullest script.
-const KEYS_A_COMMAND: std::ops::Range<usize> = 48..1024;
+/// Fewer keys are not worth a command, and more would stall Redis. The maximum exceeds what one script can create.
+const KEYS_PER_COMMAND: std::ops::Range<usize> = 48..1024;
 
-pub struct Reaper {
+/// Remembers recently written keys until they have expired and can be looked up.
+pub struct KeyExpirer {
     epoch: Instant,
-    /// By the millisecond at which they have expired.
+    /// Keys by the millisecond, counted from `epoch`, at which they will have expired.
     expiring: BTreeMap<u64, Vec<Bytes>>,
     expired: Vec<Bytes>,
     held: usize,
 }
 
-impl Reaper {
-    pub fn new() -> Reaper {
-        Reaper { epoch: Instant::now(), expiring: BTreeMap::new(), expired: Vec::new(), held: 0 }
+impl KeyExpirer {
+    pub fn new() -> KeyExpirer {
+        KeyExpirer { epoch: Instant::now(), expiring: BTreeMap::new(), expired: Vec::new(), held: 0 }
     }
 
-    /// Notes the token buckets that were full before a script which has just answered.
+    /// Remembers the token buckets that a script has just created, which were full before their charge.
     pub fn note<'a>(&mut self, charged: impl Iterator<Item = (&'a Charge, &'a Reading)>, now: Instant) {
         let now = self.millis(now);
         for (charge, reading) in charged.filter(|(_, reading)| reading.taken > 0 && reading.taken == reading.used) {
@@ -52,7 +53,8 @@ impl Reaper {
             self.expired.append(due.get_mut());
             due.remove();
         }
-        let count = Some(self.expired.len().min(KEYS_A_COMMAND.end)).filter(|&count| count >= KEYS_A_COMMAND.start)?;
+        let count =
+            Some(self.expired.len().min(KEYS_PER_COMMAND.end)).filter(|&count| count >= KEYS_PER_COMMAND.start)?;
         self.held -= count;
         Some(self.expired.split_off(self.expired.len() - count))
     }
@@ -69,26 +71,26 @@ mod tests {
     use super::*;
     use crate::bucket::{Algorithm, Key, Limit, Period};
 
-    fn note(reaper: &mut Reaper, keys: usize, count_a_minute: u64, now: Instant) {
+    fn note(expirer: &mut KeyExpirer, keys: usize, count_a_minute: u64, now: Instant) {
         let limit = Limit::new(Algorithm::TokenBucket, count_a_minute, Period::Micros(60_000_000), None);
         let (charge, reading) =
             (Charge::new(Key::from("key"), limit, 1), Reading { taken: 1, used: 1, ..Reading::default() });
-        reaper.note(std::iter::repeat_n((&charge, &reading), keys), now);
+        expirer.note(std::iter::repeat_n((&charge, &reading), keys), now);
     }
 
     #[test]
     fn short_lived_keys_come_up_once_expired_and_a_few_at_a_time() {
-        let (mut reaper, now) = (Reaper::new(), Instant::now());
-        note(&mut reaper, 1200, 1000, now);
-        note(&mut reaper, 400, 1, now);
-        let mut count_at = |millis| reaper.expired(now + Duration::from_millis(millis)).map(|keys| keys.len());
+        let (mut expirer, now) = (KeyExpirer::new(), Instant::now());
+        note(&mut expirer, 1200, 1000, now);
+        note(&mut expirer, 400, 1, now);
+        let mut count_at = |millis| expirer.expired(now + Duration::from_millis(millis)).map(|keys| keys.len());
         assert_eq!([150, 153, 153, 100_000].map(&mut count_at), [None, Some(1024), Some(176), None]);
     }
 
     #[test]
     fn it_holds_a_bounded_number_of_keys() {
-        let (mut reaper, now) = (Reaper::new(), Instant::now());
-        note(&mut reaper, MAX_KEYS + 1000, 1000, now);
-        assert_eq!(std::iter::from_fn(|| reaper.expired(now + Duration::from_secs(1))).flatten().count(), MAX_KEYS);
+        let (mut expirer, now) = (KeyExpirer::new(), Instant::now());
+        note(&mut expirer, MAX_KEYS + 1000, 1000, now);
+        assert_eq!(std::iter::from_fn(|| expirer.expired(now + Duration::from_secs(1))).flatten().count(), MAX_KEYS);
     }
 }

@@ -1,4 +1,4 @@
-//! The settings once they are checked. Nothing here is `Debug`, because it holds passwords.
+//! Holds the Redis settings after validation. Types that hold passwords do not implement `Debug`.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,8 +6,9 @@ use std::{fs, io};
 
 use super::address::Address;
 
+/// Everything that is needed to connect to one Redis deployment.
 pub struct Deployment {
-    pub topology: Topology,
+    pub kind: RedisType,
     /// The server itself, the first nodes of a cluster to ask, or the sentinels. Never empty.
     pub seeds: Vec<Address>,
     pub database: u8,
@@ -16,8 +17,9 @@ pub struct Deployment {
     pub tls: Option<Arc<rustls::ClientConfig>>,
 }
 
+/// The configured kind of deployment, as in `REDIS_TYPE`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Topology {
+pub enum RedisType {
     /// One address, which may prove to be a plain Redis, a sharding proxy or a node of a cluster.
     Single,
     Cluster,
@@ -26,12 +28,14 @@ pub enum Topology {
     },
 }
 
+/// The arguments of `AUTH`.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Credentials {
     pub user: Option<String>,
     pub password: Option<String>,
 }
 
+/// Where a connection's credentials come from.
 pub enum Login {
     Fixed(Credentials),
     /// Read for each connection, so that a rotated password needs no restart.

@@ -1,4 +1,6 @@
-//! Group commit: whatever has gathered in a node's queue goes to Redis together, as soon as there is room in flight.
+//! Sends a node's queued decisions in pipelines of scripts, and hands the replies to their callers.
+//!
+//! There is no batching timer: whatever has been queued is sent as soon as fewer than the maximum are in flight.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -10,58 +12,52 @@ use std::time::{Duration, Instant};
 use futures_util::future::{FutureExt, MaybeDone, join_all, maybe_done};
 use tokio_util::sync::CancellationToken;
 
-use super::ApplyBy;
-use super::clock::{Clock, Sample};
-use super::deployment::Topology;
-use super::discovery::Map;
-use super::failure::{Detour, Failure};
-use super::handshake::Handshake;
-use super::link::{Command, Link, Value};
-use super::node::Node;
+use super::expirer::KeyExpirer;
 use super::queue::Job;
-use super::reaper::Reaper;
-use super::script::{Batch, Reply, SOURCE};
-use crate::store::StoreError;
+use super::state::Node;
+use crate::store::redis::protocol::{
+    ClockSample, Command, Connection, Handshake, Redirect, RedisClock, RedisError, Value,
+};
+use crate::store::redis::script::{Batch, Reply, SOURCE};
+use crate::store::{ApplyBy, StoreError};
 
-/// Redis works on one while the next is gathered and the last is answered.
-const FLIGHTS_PER_NODE: usize = 2;
+/// With two, Redis runs one pipeline while this thread handles the last replies and fills the next.
+const PIPELINES_PER_NODE: usize = 2;
 /// Redis serves nobody else during a script, so a script is kept short.
 const DECISIONS_PER_SCRIPT: usize = 64;
 /// A decision with more charges than this has a script to itself.
 const CHARGES_PER_SCRIPT: usize = 512;
-/// A flight is one script's worth of decisions, or up to this many when there is a backlog.
-const MAX_SCRIPTS_WORTH: usize = 16;
+/// A pipeline holds as many decisions as one full script, or up to this many times more under a backlog.
+const MAX_BATCH_FACTOR: usize = 16;
 
-/// The use of one connection, from its handshake to its first failure.
+/// Runs the pipelines of one connection, from its handshake to its first node-wide failure.
 pub struct Session {
     pub node: Rc<Node>,
-    pub link: Rc<Link>,
+    pub connection: Rc<Connection>,
     pub is_proxy: bool,
     pub ended: CancellationToken,
     digest: &'static str,
-    clock: Cell<Clock>,
-    /// Only where one command may name any keys.
-    reaper: Option<RefCell<Reaper>>,
-    failure: Cell<Option<Failure>>,
+    clock: Cell<RedisClock>,
+    /// Set only on a plain server, where one `EXISTS` may name any keys.
+    expirer: Option<RefCell<KeyExpirer>>,
+    failure: Cell<Option<RedisError>>,
     last_round_trips: Cell<[Duration; 2]>,
-    /// The last deadline in each flight that is under way.
-    deadlines: [Cell<Option<Instant>>; FLIGHTS_PER_NODE],
+    /// The latest caller deadline in each pipeline that is in flight.
+    deadlines: [Cell<Option<Instant>>; PIPELINES_PER_NODE],
 }
 
-/// A script in flight, and how many of the flight's jobs it holds.
-struct Script<F: Future> {
+/// A command that awaits its reply. `jobs` is the number of decisions in it, which is 0 for `ASKING` and `EXISTS`.
+struct SentCommand<F: Future> {
     jobs: usize,
     reply: MaybeDone<Pin<Box<F>>>,
 }
 
 impl Session {
-    pub fn start(node: Rc<Node>, handshake: Handshake, is_proxy: bool) -> Rc<Session> {
-        let is_sentinel = matches!(node.core.redis.deployment.topology, Topology::Sentinel { .. });
-        let is_plain = is_sentinel || matches!(handshake.map, Some(Map::Plain(_)));
+    pub fn start(node: Rc<Node>, handshake: Handshake) -> Rc<Session> {
         let session = Rc::new(Session {
-            reaper: is_plain.then(|| RefCell::new(Reaper::new())),
-            link: Rc::new(handshake.link),
-            is_proxy,
+            expirer: handshake.is_plain.then(|| RefCell::new(KeyExpirer::new())),
+            connection: Rc::new(handshake.connection),
+            is_proxy: handshake.is_proxy,
             ended: node.retired.child_token(),
             digest: handshake.digest,
             clock: Cell::new(handshake.clock),
@@ -74,26 +70,26 @@ impl Session {
         session
     }
 
-    /// Resolves when a reply has shown that the node is unwell.
-    pub async fn failure(&self) -> Failure {
+    /// Resolves when a reply has shown that the whole node is failing.
+    pub async fn failure(&self) -> RedisError {
         self.ended.cancelled().await;
-        self.failure.take().unwrap_or(Failure::Silent)
+        self.failure.take().unwrap_or(RedisError::Unresponsive)
     }
 
-    /// Of the decisions that are in flight.
+    /// The latest deadline of the decisions in flight.
     pub fn last_deadline(&self) -> Option<Instant> {
         self.deadlines.iter().filter_map(Cell::get).max()
     }
 
-    pub fn observe(&self, sample: Sample) {
+    pub fn observe(&self, sample: ClockSample) {
         let mut clock = self.clock.get();
         clock.observe(sample);
         self.clock.set(clock);
     }
 
     async fn run(self: Rc<Self>) {
-        // What was written may still run until its deadline, so its callers must not be answered by policy before.
-        let last_chance = async {
+        // A script that was written may run until its deadline, so its callers must not fall back before then.
+        let last_deadline_passed = async {
             self.ended.cancelled().await;
             if let Some(last) = self.last_deadline() {
                 tokio::time::sleep_until(last.into()).await;
@@ -101,29 +97,30 @@ impl Session {
         };
         tokio::select! {
             biased;
-            _ = join_all(self.deadlines.iter().map(|deadline| self.fly(deadline))) => {}
-            () = last_chance => {}
+            _ = join_all(self.deadlines.iter().map(|deadline| self.run_pipeline(deadline))) => {}
+            () = last_deadline_passed => {}
         }
     }
 
-    async fn fly(&self, deadline: &Cell<Option<Instant>>) {
+    /// Repeatedly takes a batch of jobs from the queue, sends its scripts together, and delivers the replies in order.
+    async fn run_pipeline(&self, deadline: &Cell<Option<Instant>>) {
         let (mut jobs, mut scripts, mut batch) = (Vec::new(), Vec::new(), Batch::default());
         while self.node.has_work(|| self.ended.is_cancelled()).await {
             let sent = Instant::now();
-            self.board(&mut jobs, sent);
+            self.fill_batch(&mut jobs, sent);
             deadline.set(jobs.iter().map(|job| job.deadline.wait_until).max());
             let mut rest = &jobs[..];
             while let Some(first) = rest.first() {
                 let (own, others) = rest.split_at(script_length(rest));
                 if first.asking {
-                    scripts.push(Script::new(0, self.link.send(Command::new("ASKING"))));
+                    scripts.push(SentCommand::new(0, self.connection.send(Command::new("ASKING"))));
                 }
-                scripts.push(Script::new(own.len(), self.link.send(self.command(own, &mut batch))));
+                scripts.push(SentCommand::new(own.len(), self.connection.send(self.command(own, &mut batch))));
                 rest = others;
             }
-            if let Some(keys) = self.reaper.as_ref().and_then(|reaper| reaper.borrow_mut().expired(sent)) {
+            if let Some(keys) = self.expirer.as_ref().and_then(|expirer| expirer.borrow_mut().expired(sent)) {
                 let lookup = keys.into_iter().fold(Command::new("EXISTS"), Command::arg);
-                scripts.push(Script::new(0, self.link.send(lookup)));
+                scripts.push(SentCommand::new(0, self.connection.send(lookup)));
             }
             // The first poll is what sends a command.
             poll_fn(|context| {
@@ -132,7 +129,7 @@ impl Session {
             })
             .await;
 
-            let (mut flown, mut ran, mut decided) = (jobs.drain(..), 0, 0);
+            let (mut sent_jobs, mut ran, mut decided) = (jobs.drain(..), 0, 0);
             for mut script in scripts.drain(..) {
                 (&mut script.reply).await;
                 let Some(reply) = Pin::new(&mut script.reply).take_output().filter(|_| script.jobs > 0) else {
@@ -141,36 +138,36 @@ impl Session {
                 match reply.and_then(|reply| parse(&reply, script.jobs)) {
                     Ok(reply) => {
                         (ran, decided) = (ran + 1, decided + script.jobs);
-                        self.deliver(reply, flown.by_ref().take(script.jobs), sent);
+                        self.deliver(reply, sent_jobs.by_ref().take(script.jobs), sent);
                     }
-                    Err(failure) => self.handle(failure, flown.by_ref().take(script.jobs).collect()),
+                    Err(failure) => self.handle_error(failure, sent_jobs.by_ref().take(script.jobs).collect()),
                 }
             }
             deadline.set(None);
             if ran > 0 {
-                self.node.health.count_flight(ran, decided);
+                self.node.health.count_pipeline(ran, decided);
                 self.last_round_trips.set([sent.elapsed(), self.last_round_trips.get()[0]]);
             }
         }
     }
 
-    /// Moves the next flight's jobs from the queue, with those that may share a script side by side and in order.
-    fn board(&self, jobs: &mut Vec<Job>, now: Instant) {
+    /// Takes the next pipeline's jobs from the queue, and groups them by partition without reordering any partition.
+    fn fill_batch(&self, jobs: &mut Vec<Job>, now: Instant) {
         let mut queue = self.node.queue.borrow_mut();
-        let backlog = queue.len() / (FLIGHTS_PER_NODE * DECISIONS_PER_SCRIPT);
-        let scripts_worth = backlog.clamp(1, MAX_SCRIPTS_WORTH);
-        // Under a backlog the oldest jobs are about to expire. Sending those would keep Redis busy for nobody.
+        let backlog = queue.len() / (PIPELINES_PER_NODE * DECISIONS_PER_SCRIPT);
+        let factor = backlog.clamp(1, MAX_BATCH_FACTOR);
+        // Under a backlog, the oldest jobs would time out before their reply came, so they are dropped unsent.
         let [last, previous] = self.last_round_trips.get();
         let backlog_reply_due = now + last.min(previous) * 2;
         let mut charges = 0;
-        while jobs.len() < scripts_worth * DECISIONS_PER_SCRIPT
-            && charges < scripts_worth * CHARGES_PER_SCRIPT
+        while jobs.len() < factor * DECISIONS_PER_SCRIPT
+            && charges < factor * CHARGES_PER_SCRIPT
             && let Some(job) = queue.pop()
         {
-            // The newest always go, or one slow round trip would be the last that is ever measured.
+            // The newest jobs are always sent. Otherwise one slow round trip would stop all sending and measuring.
             let reply_due =
-                if queue.len() >= FLIGHTS_PER_NODE * DECISIONS_PER_SCRIPT { backlog_reply_due } else { now };
-            if job.is_due_by(reply_due, &self.node.core.waiters) {
+                if queue.len() >= PIPELINES_PER_NODE * DECISIONS_PER_SCRIPT { backlog_reply_due } else { now };
+            if job.can_answer_by(reply_due, &self.node.context.waiters) {
                 charges += job.weight();
                 jobs.push(job);
             }
@@ -197,33 +194,34 @@ impl Session {
     }
 
     fn deliver(&self, reply: Reply, jobs: impl Iterator<Item = Job>, sent: Instant) {
-        let (core, received) = (&self.node.core, Instant::now());
-        self.observe(Sample { sent, now: reply.now, received });
-        if let Some(observer) = &core.observer {
+        let (context, received) = (&self.node.context, Instant::now());
+        self.observe(ClockSample { sent, now: reply.now, received });
+        if let Some(observer) = &context.observer {
             observer(received - sent, reply.outcomes.len());
         }
         if reply.damaged > 0 {
             self.node.health.count_damaged(reply.damaged);
         }
         for (job, outcome) in jobs.zip(reply.outcomes) {
-            if let (Some(reaper), Some(outcome)) = (&self.reaper, &outcome) {
-                reaper.borrow_mut().note(job.decision.charges.iter().zip(&outcome.readings), received);
+            if let (Some(expirer), Some(outcome)) = (&self.expirer, &outcome) {
+                expirer.borrow_mut().note(job.decision.charges.iter().zip(&outcome.readings), received);
             }
-            core.waiters.answer(job.ticket, outcome.ok_or(StoreError::Timeout));
+            context.waiters.answer(job.waiter, outcome.ok_or(StoreError::Timeout));
         }
     }
 
     #[cold]
-    fn handle(&self, failure: Failure, jobs: Vec<Job>) {
-        let detour = failure.detour(&self.node.address);
-        if let (Some(detour), Some(router)) = (detour, self.node.router.upgrade())
-            && (detour == Detour::NoScript || router.is_cluster())
+    fn handle_error(&self, failure: RedisError, jobs: Vec<Job>) {
+        let redirect = failure.redirect(&self.node.address);
+        if let (Some(redirect), Some(owner)) = (redirect, self.node.owner.upgrade())
+            && (redirect == Redirect::NoScript || owner.is_cluster())
         {
-            return router.send_again(&detour, &self.node, jobs);
+            return owner.resend(&redirect, &self.node, jobs);
         }
-        jobs.iter().for_each(|job| self.node.refuse(job, failure.fault()));
-        // A proxy's error reply is about one shard, and comes as quickly as an open breaker would answer.
-        let concerns_one_shard = self.is_proxy && matches!(failure, Failure::Reply(_)) && !failure.has_code("NOAUTH");
+        jobs.iter().for_each(|job| self.node.refuse(job, failure.store_error()));
+        // A proxy's error reply concerns one shard and comes quickly, so the circuit breaker stays closed.
+        let concerns_one_shard =
+            self.is_proxy && matches!(failure, RedisError::Reply(_)) && !failure.has_code("NOAUTH");
         if failure.is_node_wide() && !concerns_one_shard {
             self.failure.set(self.failure.take().or(Some(failure)));
             self.ended.cancel();
@@ -233,11 +231,11 @@ impl Session {
     }
 }
 
-impl<F: Future> Script<F> {
-    /// Inlined and boxed first, because the future is large and each move copies it.
+impl<F: Future> SentCommand<F> {
+    /// The future is large and each move copies it, so it is boxed at once.
     #[inline(always)]
-    fn new(jobs: usize, reply: F) -> Script<F> {
-        Script { jobs, reply: maybe_done(Box::pin(reply)) }
+    fn new(jobs: usize, reply: F) -> SentCommand<F> {
+        SentCommand { jobs, reply: maybe_done(Box::pin(reply)) }
     }
 }
 
@@ -255,7 +253,7 @@ fn script_length(jobs: &[Job]) -> usize {
     1 + others.iter().take(DECISIONS_PER_SCRIPT - 1).take_while(fits).count()
 }
 
-fn parse(reply: &Value, decisions: usize) -> Result<Reply, Failure> {
+fn parse(reply: &Value, decisions: usize) -> Result<Reply, RedisError> {
     let parsed = if let Value::Bytes(bytes) = reply { Reply::parse(bytes) } else { None };
-    parsed.filter(|reply| reply.outcomes.len() == decisions).ok_or_else(|| Failure::unexpected("the script"))
+    parsed.filter(|reply| reply.outcomes.len() == decisions).ok_or_else(|| RedisError::unexpected("the script"))
 }

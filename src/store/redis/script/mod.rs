@@ -1,4 +1,4 @@
-//! The decision script's arguments and reply. `decide.lua` documents their layout.
+//! Encodes the arguments of the decision script and parses its reply. `decide.lua` documents both layouts.
 
 use std::hash::BuildHasher;
 
@@ -13,7 +13,7 @@ pub const SOURCE: &str = include_str!("decide.lua");
 
 /// Above every time and every usage, and still exact in Lua.
 const UNBOUNDED: i64 = 1 << 53;
-/// A slot shares one of Lua's numbers with the charge's role.
+/// A concurrency slot's ID is cut to 48 bits, because it shares a Lua number with the charge's role.
 const SLOT_MASK: u64 = (1 << 48) - 1;
 /// A batch seldom has more limits than this, and searching further back would make a large one quadratic.
 const LIMITS_SEARCHED: usize = 16;
@@ -30,12 +30,13 @@ pub struct Batch {
     decisions: Vec<i64>,
 }
 
-/// `EVALSHA <sha> <keys.len()> <keys…> <argument>`; the reply is one bulk string.
+/// The keys and the argument for `EVALSHA <sha> <keys.len()> <keys…> <argument>`.
 pub struct Invocation {
     pub keys: Vec<Key>,
     pub argument: Bytes,
 }
 
+/// The result of one run of the script.
 pub struct Reply {
     /// Redis's clock during the run.
     pub now: i64,
@@ -76,7 +77,7 @@ impl Batch {
         Invocation { keys: self.keys.drain(..).collect(), argument: argument.into_vec().into() }
     }
 
-    /// The key's place in `KEYS`. A bucket is stepped by the first limit that names it; a record has none.
+    /// Returns the key's index in `KEYS`, adding it if new. A bucket uses the first limit given for it.
     fn number(&mut self, key: &Key, limit: Option<&Limit>) -> i64 {
         let Batch { keys, seen, hasher, .. } = self;
         let entry = seen.entry(hasher.hash_one(key), |&at| keys[at] == *key, |&at| hasher.hash_one(&keys[at]));
@@ -143,7 +144,7 @@ impl Reply {
     }
 }
 
-/// `None` for a damaged record, which then spoils only its own decision.
+/// Parses an idempotency record. A damaged one gives `None`, which fails only its own decision.
 fn recorded(mut bytes: &[u8]) -> Option<Outcome> {
     decode::read_array_len(&mut bytes).ok()?;
     Some(Outcome { now: integer(&mut bytes)?, readings: readings(&mut bytes)?, repeated: true })
@@ -154,13 +155,13 @@ fn readings(bytes: &mut &[u8]) -> Option<Vec<Reading>> {
     let mut readings = Vec::with_capacity(count.min(bytes.len()));
     for _ in 0..count {
         let (verdict, used) = (integer(bytes)?, integer(bytes)?);
-        let detail = [integer(bytes)?, integer(bytes)?];
-        readings.push(Reading { had_room: verdict & 1 == 1, taken: verdict >> 1, used, detail });
+        let wait_basis = [integer(bytes)?, integer(bytes)?];
+        readings.push(Reading { had_room: verdict & 1 == 1, taken: verdict >> 1, used, wait_basis });
     }
     Some(readings)
 }
 
-/// A damaged value can put any number here, and must not spoil the rest of the reply.
+/// Reads any number, since a damaged bucket can produce a float and must not fail the rest of the reply.
 fn integer(bytes: &mut &[u8]) -> Option<i64> {
     let number = match Marker::from_u8(*bytes.first()?) {
         Marker::F32 => decode::read_f32(bytes).ok()? as i64,

@@ -1,4 +1,4 @@
-//! One connection to one server. The only module that knows fred.
+//! Sends commands over one connection to one server. This is the only file that uses fred.
 //!
 //! fred is used as a plain client that never reconnects and never sends a command again. Its cluster client can hand
 //! callers each other's replies, and its reconnection replays commands, which would charge twice.
@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -17,13 +18,13 @@ use fred::types::config::{Config, ConnectionConfig, ServerConfig, TcpConfig};
 use fred::types::{ClusterHash, ConnectHandle, CustomCommand, Resp3Frame};
 pub use fred::util::redis_keyslot as slot_of;
 
-use super::address::Address;
-use super::deployment::{Deployment, Login};
-use super::failure::Failure;
+use super::error::RedisError;
+use crate::store::redis::settings::{Address, Deployment, Login};
 
-/// The longest wait for a connection to be made, or for the replies that say whether it is fit for use.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// The timeout for connecting, and for each step of the handshake or of topology discovery.
+const SETUP_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// A RESP reply other than an error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value {
     Nil,
@@ -44,11 +45,12 @@ impl Value {
         number.try_into().ok()
     }
 
-    pub(super) fn items(&self) -> &[Value] {
+    pub(crate) fn items(&self) -> &[Value] {
         if let Self::Array(items) = self { items } else { &[] }
     }
 }
 
+/// A Redis command and its arguments.
 pub struct Command {
     name: CustomCommand,
     args: Vec<fred::types::Value>,
@@ -86,31 +88,31 @@ impl Command {
     }
 }
 
-/// fred writes each script to the socket by itself.
+/// Whether the socket sets `TCP_NODELAY`. It matters because fred makes a separate write for each script.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Writes {
-    AtOnce,
-    /// For a flight of many small scripts: the kernel holds the later ones until the first is answered, and sends them
-    /// as one packet (Nagle's algorithm). A lone script still leaves at once.
-    Gathered,
+pub enum WriteMode {
+    Immediate,
+    /// Nagle's algorithm joins the later scripts of a pipeline into one packet. A single script still leaves at once.
+    Coalesced,
 }
 
-/// Dropping it closes the socket.
-pub struct Link {
+/// An authenticated connection to one server. Dropping it closes the socket.
+pub struct Connection {
     client: Client,
     task: RefCell<ConnectHandle>,
-    end: RefCell<Option<Failure>>,
-    awaited: Cell<usize>,
+    end: RefCell<Option<RedisError>>,
+    /// Each command that awaits its reply holds a clone.
+    pending: Rc<()>,
     replies: Cell<u64>,
 }
 
-impl Link {
-    pub async fn open(address: &Address, deployment: &Deployment, writes: Writes) -> Result<Link, Failure> {
+impl Connection {
+    pub async fn open(address: &Address, deployment: &Deployment, writes: WriteMode) -> Result<Connection, RedisError> {
         Self::open_as(address, deployment, &deployment.login, deployment.database, writes).await
     }
 
-    pub async fn open_sentinel(address: &Address, deployment: &Deployment) -> Result<Link, Failure> {
-        Self::open_as(address, deployment, &deployment.sentinel_login, 0, Writes::AtOnce).await
+    pub async fn open_sentinel(address: &Address, deployment: &Deployment) -> Result<Connection, RedisError> {
+        Self::open_as(address, deployment, &deployment.sentinel_login, 0, WriteMode::Immediate).await
     }
 
     async fn open_as(
@@ -118,10 +120,11 @@ impl Link {
         deployment: &Deployment,
         login: &Login,
         database: u8,
-        writes: Writes,
-    ) -> Result<Link, Failure> {
-        let credentials =
-            login.credentials().map_err(|error| Failure::Lost(format!("cannot read REDIS_AUTH_FILE: {error}")))?;
+        writes: WriteMode,
+    ) -> Result<Connection, RedisError> {
+        let credentials = login
+            .credentials()
+            .map_err(|error| RedisError::Disconnected(format!("cannot read REDIS_AUTH_FILE: {error}")))?;
         let config = Config {
             server: match address {
                 Address::Tcp { host, port } => ServerConfig::new_centralized(host, *port),
@@ -135,44 +138,47 @@ impl Link {
         };
         let connection = ConnectionConfig {
             max_command_attempts: 1,
-            tcp: TcpConfig { nodelay: Some(writes == Writes::AtOnce), ..TcpConfig::default() },
+            tcp: TcpConfig { nodelay: Some(writes == WriteMode::Immediate), ..TcpConfig::default() },
             ..ConnectionConfig::default()
         };
         let client = Client::new(config, None, Some(connection), None);
         // Not `init`, which would leave its task and socket behind if this future were dropped.
         let task = RefCell::new(client.connect());
-        let link = Link { client, task, end: RefCell::default(), awaited: Cell::new(0), replies: Cell::new(0) };
-        match link.patiently(async { link.client.wait_for_connect().await.map_err(failure) }).await {
-            Ok(()) => Ok(link),
-            Err(Failure::Lost(cause)) if cause.contains("closed") || cause.contains("reset") => Err(Failure::Lost(
-                "the server closed the new connection: it may be down behind a proxy, expect TLS or a client \
+        let connection =
+            Connection { client, task, end: RefCell::default(), pending: Rc::default(), replies: Cell::new(0) };
+        match connection.with_timeout(async { connection.client.wait_for_connect().await.map_err(from_fred) }).await {
+            Ok(()) => Ok(connection),
+            Err(RedisError::Disconnected(cause)) if cause.contains("closed") || cause.contains("reset") => {
+                Err(RedisError::Disconnected(
+                    "the server closed the new connection: it may be down behind a proxy, expect TLS or a client \
                  certificate, or be twemproxy, which is not supported"
-                    .into(),
-            )),
+                        .into(),
+                ))
+            }
             Err(failure) => Err(failure),
         }
     }
 
     /// Commands go out in the order in which these futures are first polled. One that is sent after the connection
-    /// has ended is never answered, so the caller must also watch [`Link::ended`] or a deadline.
-    pub async fn send(&self, command: Command) -> Result<Value, Failure> {
-        let _awaited = Awaited::new(&self.awaited);
-        let frame = self.client.custom_raw(command.name, command.args).await.map_err(failure)?;
+    /// has ended is never answered, so the caller must also watch [`Connection::ended`] or a deadline.
+    pub async fn send(&self, command: Command) -> Result<Value, RedisError> {
+        let _pending = self.pending.clone();
+        let frame = self.client.custom_raw(command.name, command.args).await.map_err(from_fred)?;
         self.replies.set(self.replies.get() + 1);
         value(frame)
     }
 
-    /// Runs `work` until the connection ends or patience runs out.
-    pub async fn patiently<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    /// Runs `work`, and fails if the connection ends or [`SETUP_TIMEOUT`] passes first.
+    pub async fn with_timeout<T>(&self, work: impl Future<Output = Result<T, RedisError>>) -> Result<T, RedisError> {
         tokio::select! {
             biased;
             failure = self.ended() => Err(failure),
-            result = tokio::time::timeout(PATIENCE, work) => result.unwrap_or(Err(Failure::Silent)),
+            result = tokio::time::timeout(SETUP_TIMEOUT, work) => result.unwrap_or(Err(RedisError::Unresponsive)),
         }
     }
 
-    /// Why the connection ended. Only one task at a time may wait for this.
-    pub fn ended(&self) -> impl Future<Output = Failure> {
+    /// Resolves with the cause when the connection ends. Only one task at a time may wait for this.
+    pub fn ended(&self) -> impl Future<Output = RedisError> {
         poll_fn(|context| {
             let mut end = self.end.borrow_mut();
             if let Some(failure) = &*end {
@@ -180,12 +186,12 @@ impl Link {
             }
             let result = ready!(Pin::new(&mut *self.task.borrow_mut()).poll(context));
             let error = result.ok().and_then(Result::err).unwrap_or_else(Error::new_canceled);
-            Poll::Ready(end.insert(failure(error)).clone())
+            Poll::Ready(end.insert(from_fred(error)).clone())
         })
     }
 
     pub fn awaits_reply(&self) -> bool {
-        self.awaited.get() > 0
+        Rc::strong_count(&self.pending) > 1
     }
 
     pub fn replies(&self) -> u64 {
@@ -193,53 +199,40 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for Connection {
     fn drop(&mut self) {
         // Dropping the client leaves its socket open, and `quit` waits on a server that hangs.
         self.task.get_mut().abort();
     }
 }
 
-struct Awaited<'a>(&'a Cell<usize>);
-
-impl<'a> Awaited<'a> {
-    fn new(count: &'a Cell<usize>) -> Self {
-        count.set(count.get() + 1);
-        Awaited(count)
-    }
-}
-
-impl Drop for Awaited<'_> {
-    fn drop(&mut self) {
-        self.0.set(self.0.get() - 1);
-    }
-}
-
-fn value(frame: Resp3Frame) -> Result<Value, Failure> {
+fn value(frame: Resp3Frame) -> Result<Value, RedisError> {
     match frame {
         Resp3Frame::BlobString { data, .. } | Resp3Frame::SimpleString { data, .. } => Ok(Value::Bytes(data)),
         Resp3Frame::Number { data, .. } => Ok(Value::Integer(data)),
         Resp3Frame::Array { data, .. } => data.into_iter().map(value).collect::<Result<_, _>>().map(Value::Array),
-        Resp3Frame::SimpleError { data, .. } => Err(Failure::reply(&data)),
+        Resp3Frame::SimpleError { data, .. } => Err(RedisError::reply(&data)),
         // The connection speaks RESP2, where nothing else is left but nil.
         _ => Ok(Value::Nil),
     }
 }
 
-fn failure(error: Error) -> Failure {
+fn from_fred(error: Error) -> RedisError {
     let details = error.details();
     let starts_with_code = details.split(' ').next().is_some_and(|word| word.bytes().all(|b| b.is_ascii_uppercase()));
     match error.kind() {
-        ErrorKind::Canceled => Failure::Lost("the connection was closed".into()),
-        ErrorKind::Timeout => Failure::Silent,
-        ErrorKind::IO | ErrorKind::Tls => Failure::Lost(readable(details).into()),
-        ErrorKind::Protocol => Failure::Lost("the reply is not Redis's protocol; does the server expect TLS?".into()),
-        _ if starts_with_code => Failure::reply(details),
-        _ => Failure::Lost(details.into()),
+        ErrorKind::Canceled => RedisError::Disconnected("the connection was closed".into()),
+        ErrorKind::Timeout => RedisError::Unresponsive,
+        ErrorKind::IO | ErrorKind::Tls => RedisError::Disconnected(readable(details).into()),
+        ErrorKind::Protocol => {
+            RedisError::Disconnected("the reply is not Redis's protocol; does the server expect TLS?".into())
+        }
+        _ if starts_with_code => RedisError::reply(details),
+        _ => RedisError::Disconnected(details.into()),
     }
 }
 
-/// fred words an I/O error in its `Debug` form, where the message is the part in quotes.
+/// fred formats an I/O error with `Debug`, where the message is the part in quotes.
 fn readable(details: &str) -> &str {
     details.split_once("message: \"").and_then(|(_, rest)| rest.split('"').next()).unwrap_or(details)
 }

@@ -1,48 +1,49 @@
-//! What went wrong with a command, and what that says about its node.
+//! Classifies what went wrong with a command, and what that says about its node.
 
-use super::address::Address;
 use crate::store::StoreError;
+use crate::store::redis::settings::Address;
 
 /// Error replies that any write to the node would get.
 const NODE_WIDE: [&str; 9] =
     ["OOM", "READONLY", "LOADING", "BUSY", "CLUSTERDOWN", "NOAUTH", "MASTERDOWN", "MISCONF", "NOREPLICAS"];
 const MAX_TEXT: usize = 240;
 
+/// Why a command or an attempt to connect failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
+pub enum RedisError {
     /// No connection could be made, or it ended. Whether a command that was in flight ran is unknown.
     #[error("{0}")]
-    Lost(String),
+    Disconnected(String),
     #[error("Redis has stopped answering")]
-    Silent,
+    Unresponsive,
     #[error("{0}")]
     Reply(String),
 }
 
-/// The replies that promise that the command did not start, so that it may be sent again.
+/// An error reply which guarantees that the command did not start, so that it may be sent again.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Detour {
+pub enum Redirect {
     Moved { slot: u16, to: Address },
     Ask(Address),
     TryAgain,
     NoScript,
 }
 
-impl Failure {
-    /// Leaves out the keys and arguments that Redis quotes, which may hold request values or a password.
-    pub fn reply(text: &str) -> Failure {
+impl RedisError {
+    /// Wraps an error reply, without the keys and arguments that it quotes: they may hold request values or a password.
+    pub fn reply(text: &str) -> RedisError {
         let text = text.split(", with args").next().unwrap_or(text);
         let words = text.split_whitespace().map(|word| if word.contains('{') { "(a key)" } else { word });
         Self::Reply(words.collect::<Vec<_>>().join(" ").chars().take(MAX_TEXT).collect())
     }
 
-    pub fn unexpected(command: &str) -> Failure {
+    pub fn unexpected(command: &str) -> RedisError {
         Self::Reply(format!("unexpected reply to {command}"))
     }
 
-    pub fn fault(&self) -> StoreError {
+    pub fn store_error(&self) -> StoreError {
         match self {
-            Self::Lost(_) | Self::Silent => StoreError::Unreachable,
+            Self::Disconnected(_) | Self::Unresponsive => StoreError::Unreachable,
             Self::Reply(_) => StoreError::ErrorReply,
         }
     }
@@ -56,22 +57,22 @@ impl Failure {
         !matches!(self, Self::Reply(_)) || NODE_WIDE.iter().any(|code| self.has_code(code))
     }
 
-    /// Whether a new connection could do better: a read-only server's name may point at a new primary by now.
-    pub fn needs_new_link(&self) -> bool {
+    /// Whether a new connection might succeed. A read-only server's name may point at a new primary by now.
+    pub fn needs_reconnect(&self) -> bool {
         !matches!(self, Self::Reply(_)) || ["READONLY", "NOAUTH", "CLUSTERDOWN"].iter().any(|code| self.has_code(code))
     }
 
-    pub fn detour(&self, from: &Address) -> Option<Detour> {
+    pub fn redirect(&self, from: &Address) -> Option<Redirect> {
         let Self::Reply(text) = self else { return None };
         let address = |text: &str| {
             let (host, port) = text.rsplit_once(':')?;
-            Some(from.neighbour(host, port.parse().ok()?))
+            Some(from.peer(host, port.parse().ok()?))
         };
         match text.split(' ').collect::<Vec<_>>()[..] {
-            ["MOVED", slot, to] => Some(Detour::Moved { slot: slot.parse().ok()?, to: address(to)? }),
-            ["ASK", _, to] => Some(Detour::Ask(address(to)?)),
-            ["TRYAGAIN", ..] => Some(Detour::TryAgain),
-            ["NOSCRIPT", ..] => Some(Detour::NoScript),
+            ["MOVED", slot, to] => Some(Redirect::Moved { slot: slot.parse().ok()?, to: address(to)? }),
+            ["ASK", _, to] => Some(Redirect::Ask(address(to)?)),
+            ["TRYAGAIN", ..] => Some(Redirect::TryAgain),
+            ["NOSCRIPT", ..] => Some(Redirect::NoScript),
             _ => None,
         }
     }
@@ -87,24 +88,24 @@ mod tests {
 
     #[test]
     fn redirects_name_their_target() {
-        let detour = |text| Failure::reply(text).detour(&tcp("own", 1));
-        assert_eq!(detour("MOVED 7 10.0.0.2:6380"), Some(Detour::Moved { slot: 7, to: tcp("10.0.0.2", 6380) }));
-        assert_eq!(detour("MOVED 7 :6380"), Some(Detour::Moved { slot: 7, to: tcp("own", 6380) }));
-        assert_eq!(detour("ASK 7 fd00::2:6380"), Some(Detour::Ask(tcp("fd00::2", 6380))));
-        assert_eq!(detour("ERR Error running script: MOVED 7 a:1"), None);
+        let redirect = |text| RedisError::reply(text).redirect(&tcp("own", 1));
+        assert_eq!(redirect("MOVED 7 10.0.0.2:6380"), Some(Redirect::Moved { slot: 7, to: tcp("10.0.0.2", 6380) }));
+        assert_eq!(redirect("MOVED 7 :6380"), Some(Redirect::Moved { slot: 7, to: tcp("own", 6380) }));
+        assert_eq!(redirect("ASK 7 fd00::2:6380"), Some(Redirect::Ask(tcp("fd00::2", 6380))));
+        assert_eq!(redirect("ERR Error running script: MOVED 7 a:1"), None);
     }
 
     #[test]
     fn codes_are_found_inside_script_errors() {
         let old = "ERR Error running script (call to f_1): @user_script:1: -READONLY You can't write";
-        assert!(Failure::reply(old).is_node_wide() && Failure::reply(old).needs_new_link());
-        assert!(!Failure::reply("TRYAGAIN Multiple keys request during rehashing of slot").is_node_wide());
-        assert!(!Failure::reply("BUSYKEY Target key name already exists.").is_node_wide());
+        assert!(RedisError::reply(old).is_node_wide() && RedisError::reply(old).needs_reconnect());
+        assert!(!RedisError::reply("TRYAGAIN Multiple keys request during rehashing of slot").is_node_wide());
+        assert!(!RedisError::reply("BUSYKEY Target key name already exists.").is_node_wide());
     }
 
     #[test]
     fn keys_and_arguments_are_left_out() {
-        let text = |text| Failure::reply(text).to_string();
+        let text = |text| RedisError::reply(text).to_string();
         assert_eq!(text("ERR unknown command 'AUTH', with args beginning with: 'pw'"), "ERR unknown command 'AUTH'");
         assert_eq!(text("NOPERM cannot access 'rl:{acme}:api' key"), "NOPERM cannot access (a key) key");
     }

@@ -1,23 +1,28 @@
--- Decides a batch of requests, in order, at one instant. bucket/state.rs and bucket/step.rs are its Rust twin.
+-- Decides a batch of requests, in order, at one instant. bucket/state.rs and bucket/step.rs do the same in Rust.
 --
--- KEYS     the distinct keys of the batch, all in one slot
--- ARGV[1]  a MessagePack array of integers, written by script.rs
---            the number of limits, then for each: stamp, the shape's two numbers, ceiling
---            for each key: where its limit starts, or 0 for a record
---            for each decision: deadline, number of charges, record key (0 none, negative to delete), and for each
---            charge: key, role + taking + 16 * slot, highest usage that has room, tokens to take
+-- KEYS     the distinct keys of the batch, all in one slot: buckets and idempotency records
+-- ARGV[1]  a MessagePack array of integers, written by mod.rs:
+--            the number of limits, then for each: stamp, the shape's parameters a and b, ceiling
+--            for each key: the index at which its limit starts, or 0 for a record
+--            for each decision: deadline, number of charges, record's key (0 for none, negated to delete it), and
+--            for each charge: key, mode (role + taking + 16 * slot), highest usage that has room, tokens to take
 -- Reply    a MessagePack array: the time, the number of damaged keys, and for each decision LATE, or its record, or
---          the number of charges and for each: 2 * taken + room, used, two details
--- Value    stamp, used, time written, extra; then for a log, a time and a slot for each token in use
+--          the number of charges and for each: 2 * taken + room (1 or 0), used, the two numbers of `WaitBasis`
+-- Value    stamp, used, time written, extra (see `Stored`); then for a log, a time and a slot for each token in use
 --
 -- Times are microseconds. Every number is an integer below 2^53, and (a - a % b) / b is exact division.
--- Redis runs this whole chunk for every call, so it is flat: closures and tables are what a small batch pays for.
+-- Redis runs this whole chunk for every call, so it defines no functions and uses arrays in place of named fields.
 
 local call, pack, read = redis.call, struct.pack, struct.unpack
 local REFILL, WINDOW, SLIDING, LOG, POOL = 1, 2, 3, 4, 5
 local VETO, QUOTA, SHADOW, ALWAYS, UP_TO, LATE = 0, 1, 2, 4, 8, -1
 local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
 local HEADER, ENTRY, MAX_ENTRIES = 28, 16, 10000
+-- Offsets in ARGV[1] from a limit's stamp, from a decision's deadline, and from a charge's key.
+local PARAM_A, PARAM_B, CEILING, CHARGES, RECORD, MODE, MOST_USED, TAKE = 1, 2, 3, 1, 2, 1, 2, 3
+-- A loaded key: tokens in use, `extra`, the usage at which refunds stop, whether to write it back, the bytes of its
+-- log or record, the index of its limit, and the usage that the current decision old_stamp checked against.
+local USED, EXTRA, LEAST, CHANGED, BYTES, LIMIT, CHECKED = 1, 2, 3, 4, 5, 6, 7
 
 local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -34,25 +39,25 @@ end
 
 for k = 1, count do
   local limit = args[at + k]
-  local stamp, a, b, ceiling = args[limit] or 0, args[limit + 1], args[limit + 2], args[limit + 3]
+  local stamp, a, b, ceiling = args[limit] or 0, args[limit + PARAM_A], args[limit + PARAM_B], args[limit + CEILING]
   local shape, value = stamp % 16, buckets[k]
   local used, written, extra, least, changed, log = 0, now, 0, 0, false, false
   if value and shape > 0 then
-    local size, was = #value, -1
+    local size, old_stamp = #value, -1
     if size == HEADER or (shape == LOG and size > HEADER and (size - HEADER) % ENTRY == 0) then
-      was, used, written, extra = read('<I4ddd', value)
+      old_stamp, used, written, extra = read('<I4ddd', value)
     end
-    if was % 256 == stamp % 256 and used <= MAX_TOKENS and used >= (shape == POOL and -MAX_TOKENS or 0)
+    if old_stamp % 256 == stamp % 256 and used <= MAX_TOKENS and used >= (shape == POOL and -MAX_TOKENS or 0)
       and written >= 0 and written <= EXACT and extra >= 0 and extra <= EXACT then
-      changed = was ~= stamp or now < written
-      if was == stamp then ceiling = MAX_TOKENS end
+      changed = old_stamp ~= stamp or now < written
+      if old_stamp == stamp then ceiling = MAX_TOKENS end
     else
       value, used, written, extra, changed, damaged = false, 0, now, 0, true, damaged + 1
     end
   end
   local elapsed = now > written and now - written or 0
 
-  if shape == REFILL then -- a tokens every b
+  if shape == REFILL then -- a tokens come back every b microseconds
     if used > ceiling then used, extra = ceiling, 0 end
     if used > 0 then
       local unit, rest = (EXACT - EXACT % b) / b, elapsed % b
@@ -78,8 +83,8 @@ for k = 1, count do
       until extra > now
     end
   elseif shape == SLIDING then -- of length a; the previous one's weight falls in steps of b
-    local turned = now - now % a - (written - written % a)
-    if turned > 0 then used, extra = 0, turned == a and used or 0 end
+    local advanced = now - now % a - (written - written % a)
+    if advanced > 0 then used, extra = 0, advanced == a and used or 0 end
     if used > ceiling then used = ceiling end
     if extra > ceiling then extra = ceiling end
     local steps, left = (a - a % b) / b, a - now % a + b - 1
@@ -88,7 +93,7 @@ for k = 1, count do
     local part = rest * weight + steps - 1
     least = (extra - rest) / steps * weight + (part - part % steps) / steps
     used = used + least
-  elseif shape == LOG then -- whose entries last a
+  elseif shape == LOG then -- whose entries last a microseconds; extra is the log's clock
     extra, log, used = extra + elapsed, '', 0
     if value then
       local low, high = 0, (#value - HEADER) / ENTRY
@@ -104,54 +109,55 @@ for k = 1, count do
   else -- a record
     log = value
   end
-  buckets[k] = { used, extra, least, changed, log, limit }
+  buckets[k] = { used, extra, least, changed, log, limit, used }
 end
 
 -- Decide: at one instant every algorithm is just a count of tokens in use.
-local reply, length = { now, damaged, nil, nil, nil, nil, nil, nil, nil, nil, nil }, 2 -- sized for a lone call
+local reply, length = { now, damaged, nil, nil, nil, nil, nil, nil, nil, nil, nil }, 2 -- sized for one call
 at = at + count + 1
 while args[at] do
-  local charges, record, first_charge = args[at + 1], args[at + 2], at + 3
-  local kept, late = record > 0 and buckets[record][5], now > args[at]
+  local charges, record, first_charge = args[at + CHARGES], args[at + RECORD], at + 3
+  local recorded, late = record > 0 and buckets[record][BYTES], now > args[at]
   at, length = first_charge + 4 * charges, length + 1
   if late then
     reply[length] = LATE
-  elseif kept and kept:sub(1, 5) == pack('<BI4', 1, charges) then
-    reply[length] = kept:sub(6)
+  elseif recorded and recorded:sub(1, 5) == pack('<BI4', 1, charges) then
+    reply[length] = recorded:sub(6)
   else
     reply[length] = charges
-    local admitted, shadow_passed, quota = true, true, nil
+    local admitted, shadow_passed, quota_left = true, true, nil
     for i = first_charge, at - 1, 4 do
-      local role, room = args[i + 1], buckets[args[i]][1] <= args[i + 2]
+      local bucket = buckets[args[i]]
+      local role, used = args[i + MODE], bucket[USED]
+      local room = used <= args[i + MOST_USED]
+      bucket[CHECKED] = used
       if role > 3 then role = role % 4 end
       if role == QUOTA then
-        quota = quota or room
+        quota_left = quota_left or room
       elseif not room then
         if role == VETO then admitted = false elseif role == SHADOW then shadow_passed = false end
       end
-      if not room then args[i] = -args[i] end -- remembered in the key's sign
     end
-    if quota == false then admitted = false end
+    if quota_left == false then admitted = false end
 
     for i = first_charge, at - 1, 4 do
-      local k, mode, take, room, slot = args[i], args[i + 1], args[i + 3], 1, 0
-      if k < 0 then k, room = -k, 0 end
-      local bucket = buckets[k]
-      local before, first, second, log = bucket[1], bucket[2], bucket[3], bucket[5]
+      local bucket, mode, most_used, take = buckets[args[i]], args[i + MODE], args[i + MOST_USED], args[i + TAKE]
+      local room, slot = bucket[CHECKED] <= most_used, 0
+      local before, extra, least, log = bucket[USED], bucket[EXTRA], bucket[LEAST], bucket[BYTES]
       local used, role = before, mode
       if mode > 3 then role, mode, slot = mode % 4, mode % 16, (mode - mode % 16) / 16 end
-      if not (mode - role == ALWAYS or (room == 1 and admitted and (shadow_passed or role ~= SHADOW))) then
+      if not (mode - role == ALWAYS or (room and admitted and (shadow_passed or role ~= SHADOW))) then
         take = 0
       elseif mode >= UP_TO then
-        take = math.max(math.min(take, args[i + 2] + 1 - before), 0)
+        take = math.max(math.min(take, most_used + 1 - before), 0)
       end
 
       if log then
         if take > 0 then
-          local entry = pack('<dd', first, slot)
+          local entry = pack('<dd', extra, slot)
           log = log .. (take == 1 and entry or entry:rep(math.min(take, MAX_ENTRIES)))
           if #log > MAX_ENTRIES * ENTRY then log = log:sub(-MAX_ENTRIES * ENTRY) end
-          bucket[4] = true
+          bucket[CHANGED] = true
         elseif take < 0 and slot > 0 then
           slot = pack('<d', slot)
           local found = log:find(slot, 9, true)
@@ -167,55 +173,56 @@ while args[at] do
         elseif take < 0 then
           log = log:sub(1, math.max(before + take, 0) * ENTRY)
         end
-        bucket[5], used = log, #log / ENTRY
-        local nth, lasts = used - args[i + 2], args[bucket[6] + 1] - first
-        second = take > 0 and first + lasts or used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
-        first = nth >= 1 and nth <= used and read('<d', log, (nth - 1) * ENTRY + 1) + lasts or 0
+        bucket[BYTES], used = log, #log / ENTRY
+        local nth, lasts = used - most_used, args[bucket[LIMIT] + PARAM_A] - extra
+        -- A log's reply has two waits in place of these: until it is empty, and until this charge has room.
+        least = take > 0 and extra + lasts or used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
+        extra = nth >= 1 and nth <= used and read('<d', log, (nth - 1) * ENTRY + 1) + lasts or 0
       elseif take ~= 0 then
         used = before + take
         if used > MAX_TOKENS then
           used = MAX_TOKENS
-        elseif used <= second then
-          used = second
-          if args[bucket[6]] % 16 == REFILL then bucket[2], first = 0, 0 end
+        elseif used <= least then
+          used = least
+          if args[bucket[LIMIT]] % 16 == REFILL then bucket[EXTRA], extra = 0, 0 end
         end
       end
-      if used ~= before then bucket[1], bucket[4] = used, true end
-      reply[length + 1], reply[length + 2] = 2 * (used - before) + room, used
-      reply[length + 3], reply[length + 4], length = first, second, length + 4
+      if used ~= before then bucket[USED], bucket[CHANGED] = used, true end
+      reply[length + 1], reply[length + 2] = 2 * (used - before) + (room and 1 or 0), used
+      reply[length + 3], reply[length + 4], length = extra, least, length + 4
     end
 
     if record > 0 and admitted then
       local readings = cmsgpack.pack({ now, unpack(reply, length - 4 * charges, length) })
-      buckets[record][4], buckets[record][5] = true, pack('<BI4', 1, charges) .. readings
+      buckets[record][CHANGED], buckets[record][BYTES] = true, pack('<BI4', 1, charges) .. readings
     elseif record < 0 then
-      buckets[-record][4], buckets[-record][5] = true, ''
+      buckets[-record][CHANGED], buckets[-record][BYTES] = true, ''
     end
   end
 end
 
--- Store: each write sets its expiry. All are growing writes, so at maxmemory the first one fails and none is made.
+-- Store: each write sets its expiry. At maxmemory Redis refuses the first PSETEX, so a batch is never half written.
 local millis, expiry
 for k = 1, count do
   local bucket = buckets[k]
-  if bucket[4] and bucket[6] == 0 then
-    call('PSETEX', keys[k], '60000', bucket[5])
-  elseif bucket[4] then
-    local used, extra, log, limit = bucket[1], bucket[2], bucket[5], bucket[6]
-    local stamp, a = args[limit], args[limit + 1]
+  if bucket[CHANGED] and bucket[LIMIT] == 0 then
+    call('PSETEX', keys[k], '60000', bucket[BYTES])
+  elseif bucket[CHANGED] then
+    local used, extra, log, limit = bucket[USED], bucket[EXTRA], bucket[BYTES], bucket[LIMIT]
+    local stamp, a = args[limit], args[limit + PARAM_A]
     local shape, lifetime = stamp % 16, a
     if shape == REFILL then
-      local b = args[limit + 2]
+      local b = args[limit + PARAM_B]
       lifetime = used * b / a
       if extra > 0 then extra = extra * ((EXACT - EXACT % b) / b) end
     elseif shape == WINDOW or shape == SLIDING then
-      lifetime, used = shape == WINDOW and extra - now or 2 * a - now % a, used - bucket[3]
+      lifetime, used = shape == WINDOW and extra - now or 2 * a - now % a, used - bucket[LEAST]
       -- Windows end together, and Redis stalls when millions of keys expire in one second.
       lifetime = lifetime + now % 1000 * (a < 3e9 and a or 3e9) / 1e4
     elseif shape == LOG and used == 0 then
       lifetime = 0
     end
-    -- The margin is short, since keys that linger crowd Redis's caches, and coarse, since formatting is slow.
+    -- The expiry is soon, to keep Redis's tables small, and rounded to 50 ms, so that its slow formatting is reused.
     lifetime = lifetime >= 0 and lifetime < LONGEST and lifetime or LONGEST
     local rounded = (lifetime - lifetime % 5e4) / 1e3 + 100
     if rounded ~= millis then millis, expiry = rounded, string.format('%d', rounded) end

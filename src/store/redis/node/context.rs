@@ -1,0 +1,41 @@
+//! Holds what one worker thread's router, nodes and topology discovery share.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::waiters::Waiters;
+use crate::store::ScriptObserver;
+use crate::store::redis::health::HealthRegistry;
+use crate::store::redis::settings::Deployment;
+
+/// The settings, waiting callers and signals of one thread's connections to one deployment.
+pub struct ThreadContext {
+    pub deployment: Arc<Deployment>,
+    pub registry: Arc<HealthRegistry>,
+    pub observer: Option<ScriptObserver>,
+    pub waiters: Waiters,
+    /// Signalled when the routes or a circuit breaker have changed.
+    pub changed: Notify,
+    /// Asks discovery to read the topology now, after a redirect or a failure.
+    pub refresh_topology: Notify,
+    /// Cancelled to end every background task.
+    pub stopped: CancellationToken,
+}
+
+impl ThreadContext {
+    /// Also starts the task that times callers out.
+    pub fn start(
+        deployment: Arc<Deployment>,
+        registry: Arc<HealthRegistry>,
+        observer: Option<ScriptObserver>,
+    ) -> Rc<Self> {
+        let (waiters, changed, refresh_topology, stopped) = Default::default();
+        let context = Rc::new(Self { deployment, registry, observer, waiters, changed, refresh_topology, stopped });
+        let this = context.clone();
+        tokio::task::spawn_local(async move { this.stopped.run_until_cancelled(this.waiters.expire_on_time()).await });
+        context
+    }
+}

@@ -1,0 +1,15 @@
+//! Runs decisions on one Redis server. A node knows nothing of the others, and reports to a [`NodeOwner`].
+
+mod context;
+mod expirer;
+mod pipeline;
+mod queue;
+mod state;
+mod supervisor;
+mod waiters;
+
+pub use context::ThreadContext;
+pub use queue::{Job, Queue, keys_of};
+pub use state::{Node, NodeOwner};
+pub use supervisor::start_node;
+pub use waiters::WaiterId;

@@ -1,0 +1,95 @@
+//! Queues decisions until they are sent to Redis.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::waiters::{WaiterId, Waiters};
+use crate::bucket::{Decision, Key};
+use crate::store::{ApplyBy, Deadline, StoreError};
+
+/// A queue takes no more decisions once it holds this many charges.
+const MAX_QUEUED_CHARGES: usize = 32_768;
+
+/// A decision on its way to Redis, with its caller and its redirect state.
+pub struct Job {
+    pub decision: Rc<Decision>,
+    pub deadline: Deadline,
+    pub waiter: WaiterId,
+    pub partition: u64,
+    /// How many times Redis has redirected it without running it.
+    pub redirects: u8,
+    /// It must be preceded by `ASKING`, because its slot is migrating and it got an `ASK` reply.
+    pub asking: bool,
+    /// It is sent alone after `TRYAGAIN`: a migrating slot accepts several keys only if one node has them all.
+    pub alone: bool,
+    /// It must be sent with `EVAL`, because it got a `NOSCRIPT` reply.
+    pub with_source: bool,
+}
+
+impl Job {
+    pub fn new(decision: Rc<Decision>, deadline: Deadline, waiter: WaiterId) -> Job {
+        Job { decision, deadline, waiter, partition: 0, redirects: 0, asking: false, alone: false, with_source: false }
+    }
+
+    pub fn first_key(&self) -> Option<&Key> {
+        keys_of(&self.decision).next()
+    }
+
+    /// Whether the job is worth sending if its reply would come at `then`. If not, its caller gets a timeout.
+    pub fn can_answer_by(&self, then: Instant, waiters: &Waiters) -> bool {
+        let in_time = self.deadline.apply_by != ApplyBy::CallerTimeout
+            || (then < self.deadline.wait_until && waiters.is_waiting(self.waiter));
+        if !in_time {
+            waiters.answer(self.waiter, Err(StoreError::Timeout));
+        }
+        in_time
+    }
+
+    pub fn weight(&self) -> usize {
+        self.decision.charges.len().max(1)
+    }
+}
+
+pub fn keys_of(decision: &Decision) -> impl Iterator<Item = &Key> {
+    use crate::bucket::IdempotencyRecord::{Delete, Store};
+    let record = decision.record.iter().map(|(Store(key) | Delete(key))| key);
+    decision.charges.iter().map(|charge| &charge.key).chain(record)
+}
+
+/// A first-in, first-out queue of jobs, bounded by their number of charges.
+#[derive(Default)]
+pub struct Queue {
+    jobs: VecDeque<Job>,
+    charges: usize,
+}
+
+impl Queue {
+    pub fn len(&self) -> usize {
+        self.jobs.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// A full queue first drops its expired jobs. If it is still full, the caller gets `QueueFull`.
+    pub fn push(&mut self, job: Job, waiters: &Waiters) {
+        while self.charges >= MAX_QUEUED_CHARGES {
+            if self.jobs.front().is_some_and(|oldest| oldest.can_answer_by(Instant::now(), waiters)) {
+                return waiters.answer(job.waiter, Err(StoreError::QueueFull));
+            }
+            self.pop();
+        }
+        self.charges += job.weight();
+        self.jobs.push_back(job);
+    }
+
+    pub fn pop(&mut self) -> Option<Job> {
+        self.jobs.pop_front().inspect(|job| self.charges -= job.weight())
+    }
+
+    pub fn take_all(&mut self) -> VecDeque<Job> {
+        std::mem::take(self).jobs
+    }
+}

@@ -1,0 +1,276 @@
+//! Sends each decision or command to the node that owns its keys, and follows redirects and topology changes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::mem::discriminant;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::join;
+use tokio::task::spawn_local;
+
+use super::routes::Routes;
+use crate::bucket::{Decision, Key, Outcome};
+use crate::store::redis::node::{Job, Node, NodeOwner, Queue, ThreadContext, WaiterId, start_node};
+use crate::store::redis::protocol::{Command, Redirect, RedisError, Topology, Value};
+use crate::store::redis::settings::{Address, Deployment, RedisType};
+use crate::store::{Deadline, StoreError};
+
+const SLOTS: usize = 16_384;
+/// This covers a few seconds of a slot's migration, and bounds the retries of decisions that have no deadline.
+const MAX_REDIRECTS: u8 = 64;
+/// This many are followed without a pause. A migration can cause `ASK`, `MOVED`, `NOSCRIPT` and `TRYAGAIN` in a row.
+const IMMEDIATE_REDIRECTS: u8 = 4;
+/// A node that is importing its first slot is not in the topology yet. It is kept this long after each redirect to it.
+const UNLISTED_NODE_LIFETIME: Duration = Duration::from_secs(2);
+
+/// One thread's routing table and nodes. Dropping it stops their background tasks.
+pub struct Router {
+    context: Rc<ThreadContext>,
+    routes: RefCell<Routes>,
+    nodes: RefCell<HashMap<Address, Rc<Node>>>,
+    /// Decisions that came before the first topology.
+    unrouted: RefCell<Queue>,
+    /// Why there is no topology, once the first attempt to get one has failed.
+    discovery_error: Cell<Option<StoreError>>,
+}
+
+/// The future result of a queued decision. Dropping it stops the wait.
+pub struct PendingDecision {
+    router: Rc<Router>,
+    waiter: WaiterId,
+}
+
+impl Future for PendingDecision {
+    type Output = Result<Outcome, StoreError>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.router.context.waiters.poll(self.waiter, context)
+    }
+}
+
+impl Drop for PendingDecision {
+    fn drop(&mut self) {
+        self.router.context.waiters.leave(self.waiter);
+    }
+}
+
+impl Router {
+    pub fn new(context: Rc<ThreadContext>) -> Rc<Router> {
+        let (routes, discovery_error) = (RefCell::new(Routes::Unknown), Cell::new(None));
+        let router = Rc::new(Router {
+            context,
+            routes,
+            nodes: RefCell::default(),
+            unrouted: RefCell::default(),
+            discovery_error,
+        });
+        let Deployment { kind, seeds, .. } = &*router.context.deployment;
+        if *kind == RedisType::Single {
+            router.adopt(&Topology::Proxy(seeds[0].clone()));
+        }
+        router
+    }
+
+    pub fn partition(&self, key: &Key) -> u64 {
+        self.routes.borrow().partition(key)
+    }
+
+    pub fn decide(self: &Rc<Self>, decision: Rc<Decision>, deadline: Deadline) -> PendingDecision {
+        let waiter = self.context.waiters.enter(deadline.wait_until);
+        self.submit(Job::new(decision, deadline, waiter));
+        PendingDecision { router: self.clone(), waiter }
+    }
+
+    fn submit(&self, mut job: Job) {
+        let (routes, waiters) = (self.routes.borrow(), &self.context.waiters);
+        if let Routes::Unknown = *routes {
+            return match self.discovery_error.get() {
+                Some(error) => waiters.answer(job.waiter, Err(error)),
+                None => self.unrouted.borrow_mut().push(job, waiters),
+            };
+        }
+        match routes.common_partition(&job.decision).and_then(|partition| Some((partition, routes.node(partition)?))) {
+            Some((partition, node)) => {
+                (job.partition, job.asking) = (partition, false);
+                node.submit(job);
+            }
+            None => waiters.answer(job.waiter, Err(StoreError::Unreachable)),
+        }
+    }
+
+    /// Updates the routes after `MOVED`. After `ASK`, returns the node to use for this one retry.
+    fn follow(self: &Rc<Self>, redirect: &Redirect) -> Option<Rc<Node>> {
+        match redirect {
+            Redirect::Ask(address) => return Some(self.node(address)),
+            Redirect::Moved { slot, to } => {
+                if let Routes::Cluster(owners) = &mut *self.routes.borrow_mut()
+                    && let Some(owner) = owners.get_mut(usize::from(*slot))
+                {
+                    *owner = Some(self.node(to));
+                }
+                self.context.refresh_topology.notify_one();
+            }
+            Redirect::TryAgain | Redirect::NoScript => {}
+        }
+        None
+    }
+
+    pub async fn command(self: &Rc<Self>, key: &Key, words: &[Bytes]) -> Result<Value, StoreError> {
+        let mut ask_target: Option<Rc<Node>> = None;
+        for redirects in 1..=MAX_REDIRECTS {
+            let ready = || match ask_target.clone().map(Ok).or_else(|| self.owner(key))? {
+                Ok(node) => Some(node.connection()?.map(|connection| (node, connection))),
+                Err(error) => Some(Err(error)),
+            };
+            let (node, connection) = self.wait_for(ready).await?;
+            let reply = connection.send(Command::from_words(words).ok_or(StoreError::ErrorReply)?);
+            let reply = if ask_target.is_some() {
+                join(connection.send(Command::new("ASKING")), reply).await.1
+            } else {
+                reply.await
+            };
+            let Err(failure) = reply else { return reply.map_err(|failure| failure.store_error()) };
+            match failure.redirect(&node.address) {
+                Some(redirect) if self.is_cluster() && redirect != Redirect::NoScript => {
+                    ask_target = self.follow(&redirect)
+                }
+                _ => return Err(failure.store_error()),
+            }
+            tokio::time::sleep(pause_before(redirects)).await;
+        }
+        Err(StoreError::ErrorReply)
+    }
+
+    /// `None` until the first attempt to get a topology has ended.
+    fn owner(&self, key: &Key) -> Option<Result<Rc<Node>, StoreError>> {
+        match &*self.routes.borrow() {
+            Routes::Unknown => self.discovery_error.get().map(Err),
+            routes => Some(routes.node(routes.partition(key)).cloned().ok_or(StoreError::Unreachable)),
+        }
+    }
+
+    /// Tries `ready` now, and after each change of the routes or of a breaker.
+    pub async fn wait_for<T>(&self, ready: impl Fn() -> Option<T>) -> T {
+        loop {
+            match ready() {
+                Some(value) => return value,
+                None => self.context.changed.notified().await,
+            }
+        }
+    }
+
+    pub fn is_settled(&self) -> bool {
+        let has_tried_discovery = self.has_topology() || self.discovery_error.get().is_some();
+        has_tried_discovery && self.nodes.borrow().values().all(|node| node.connection().is_some())
+    }
+
+    pub fn has_topology(&self) -> bool {
+        !matches!(*self.routes.borrow(), Routes::Unknown)
+    }
+
+    pub fn unavailable_nodes(&self) -> Vec<Address> {
+        self.nodes.borrow().values().filter(|node| node.is_breaker_open()).map(|node| node.address.clone()).collect()
+    }
+
+    /// Switches to a topology: starts its new nodes, retires the others, and reroutes the jobs that they had queued.
+    pub fn adopt(self: &Rc<Self>, topology: &Topology) {
+        let now = Instant::now();
+        let routes = match topology {
+            Topology::Plain(address) => Routes::Plain(self.node(address)),
+            Topology::Proxy(address) => Routes::Proxy(self.node(address)),
+            Topology::Cluster(ranges) => {
+                let mut owners = vec![None; SLOTS];
+                for range in ranges {
+                    owners.get_mut(range.slots.clone()).unwrap_or_default().fill(Some(self.node(&range.primary)));
+                }
+                Routes::Cluster(owners)
+            }
+        };
+        let is_same_kind = discriminant(&routes) == discriminant(&self.routes.replace(routes));
+        let mut unsent = self.unrouted.borrow_mut().take_all();
+        let grace = if is_same_kind && self.is_cluster() { UNLISTED_NODE_LIFETIME } else { Duration::ZERO };
+        self.nodes.borrow_mut().retain(|_, node| {
+            let stays = node.last_seen.get() >= now || now.duration_since(node.last_seen.get()) < grace;
+            if !stays {
+                node.retire();
+            }
+            if !stays || !is_same_kind {
+                unsent.extend(node.queue.borrow_mut().take_all());
+            }
+            stays
+        });
+        unsent.into_iter().for_each(|job| self.submit(job));
+        self.context.changed.notify_waiters();
+    }
+
+    pub fn fail_discovery(&self, error: StoreError) {
+        self.discovery_error.set(Some(error));
+        let unrouted = self.unrouted.borrow_mut().take_all();
+        unrouted.into_iter().for_each(|job| self.submit(job));
+        self.context.changed.notify_waiters();
+    }
+
+    fn node(self: &Rc<Self>, address: &Address) -> Rc<Node> {
+        let mut nodes = self.nodes.borrow_mut();
+        let start = || start_node(address.clone(), self.context.clone(), Rc::<Self>::downgrade(self));
+        let node = nodes.entry(address.clone()).or_insert_with(start);
+        node.last_seen.set(Instant::now());
+        node.clone()
+    }
+}
+
+impl NodeOwner for Router {
+    fn is_cluster(&self) -> bool {
+        matches!(*self.routes.borrow(), Routes::Cluster(_))
+    }
+
+    fn identified(self: Rc<Self>, topology: &Topology) {
+        self.adopt(topology);
+    }
+
+    fn resend(self: Rc<Self>, redirect: &Redirect, from: &Rc<Node>, mut jobs: Vec<Job>) {
+        jobs.retain_mut(|job| {
+            job.redirects += 1;
+            job.alone |= *redirect == Redirect::TryAgain;
+            job.with_source |= *redirect == Redirect::NoScript;
+            job.asking = matches!(redirect, Redirect::Ask(_)) || job.asking && *redirect == Redirect::NoScript;
+            if job.redirects > MAX_REDIRECTS {
+                self.context.waiters.answer(job.waiter, Err(StoreError::ErrorReply));
+            }
+            job.redirects <= MAX_REDIRECTS
+        });
+        let ask_target = self.follow(redirect).unwrap_or_else(|| from.clone());
+        let redirects = jobs.iter().map(|job| job.redirects).min().unwrap_or(0);
+        if redirects == IMMEDIATE_REDIRECTS + 2 {
+            let cause = "calls are turned away again and again: their slot is moving, or the nodes disagree about it";
+            from.health.note_error(&RedisError::Reply(cause.into()));
+        }
+        let pause = pause_before(redirects);
+        let send = move || {
+            for job in jobs {
+                if job.asking && !ask_target.retired.is_cancelled() { ask_target.submit(job) } else { self.submit(job) }
+            }
+        };
+        if pause.is_zero() {
+            return send();
+        }
+        spawn_local(async move {
+            tokio::time::sleep(pause).await;
+            send();
+        });
+    }
+}
+
+impl Drop for Router {
+    fn drop(&mut self) {
+        self.context.stopped.cancel();
+    }
+}
+
+fn pause_before(redirects: u8) -> Duration {
+    Duration::from_millis(2) * redirects.saturating_sub(IMMEDIATE_REDIRECTS).into()
+}
