@@ -9,7 +9,6 @@ pub mod cli;
 pub mod clock;
 pub mod fleet;
 pub mod limiter;
-pub mod load;
 pub mod operate;
 pub mod rules;
 pub mod server;

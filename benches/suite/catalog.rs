@@ -1,8 +1,7 @@
-//! The rows of the speed tables, in the order in which each round measures them.
+//! Lists the rows of the speed tables, in the order in which each round measures them.
 
-use tidegate::load::{Api, DescriptorPattern, Distribution, Plan};
-
-use crate::rig::descriptors;
+use crate::load::{TENANT, descriptors};
+use crate::loadgen::{Api, Distribution, Workload};
 use crate::row::Target::{CpuAtMost, P99AtMost, ThroughputAtLeast};
 use crate::row::{Peer, Row, Store, Subject};
 use crate::rules;
@@ -18,7 +17,7 @@ pub fn on(store: Store, name: impl Into<String>) -> Row {
 }
 
 fn hot(row: Row) -> Row {
-    row.rules(rules::generous("")).load(|plan| plan.traffic.distribution = Distribution::Hot)
+    row.rules(rules::generous("")).load(|workload| workload.traffic.distribution = Distribution::Hot)
 }
 
 fn refused(row: Row) -> Row {
@@ -63,8 +62,9 @@ pub fn matrix(peers: &[Peer]) -> Vec<Row> {
     rows.extend(rule_sets());
     rows.extend(stores_and_tenants());
     rows.extend(peers.iter().map(|it| {
-        peer(it, "hot tenant")
-            .load(|plan| (plan.traffic.domain, plan.traffic.distribution) = ("hot".into(), Distribution::Hot))
+        peer(it, "hot tenant").load(|workload| {
+            (workload.traffic.domain, workload.traffic.distribution) = ("hot".into(), Distribution::Hot)
+        })
     }));
     rows.extend(front_ends());
     rows.extend(shapes());
@@ -93,7 +93,7 @@ fn algorithms(store_name: &str, store: Store) -> Vec<Row> {
     [floor(), on(store, &baseline)].into_iter().chain(others.map(other)).collect()
 }
 
-/// Mostly on the embedded store, where no wait for Redis hides the cost of matching.
+/// Most of these rows use the embedded store, where no wait for Redis hides the cost of matching.
 fn rule_sets() -> Vec<Row> {
     let mut rows = Vec::new();
     for (name, store) in STORES {
@@ -109,9 +109,8 @@ fn rule_sets() -> Vec<Row> {
     }
     let matched = |kind: &str, matcher: fn(usize) -> String, last: &'static str| {
         let row = on(Store::Embedded, format!("embedded, {kind} rules")).rules(rules::matched_routes(matcher));
-        row.against("embedded, 10 rules").load(move |plan| {
-            let tenant = DescriptorPattern::TENANT;
-            plan.traffic.descriptors = descriptors([tenant, &format!("{tenant},{last}")]);
+        row.against("embedded, 10 rules").load(move |workload| {
+            workload.traffic.descriptors = descriptors([TENANT, &format!("{TENANT},{last}")]);
         })
     };
     rows.extend([
@@ -123,7 +122,8 @@ fn rule_sets() -> Vec<Row> {
 }
 
 fn stores_and_tenants() -> Vec<Row> {
-    let zipf = |row: Row| row.rules(rules::generous("")).load(|plan| plan.traffic.distribution = Distribution::Zipf);
+    let zipf =
+        |row: Row| row.rules(rules::generous("")).load(|workload| workload.traffic.distribution = Distribution::Zipf);
     let leased = hot(on(Store::Redis, "Redis, hot tenant, leased")).rules(rules::generous("lease: true"));
     vec![
         floor(),
@@ -141,7 +141,8 @@ fn stores_and_tenants() -> Vec<Row> {
 }
 
 fn front_ends() -> Vec<Row> {
-    let over = |api| move |plan: &mut Plan| (plan.traffic.api, plan.connections) = (api, plan.in_flight);
+    let over =
+        |api| move |workload: &mut Workload| (workload.traffic.api, workload.connections) = (api, workload.in_flight);
     let mut rows = vec![floor()];
     for (name, store) in STORES {
         rows.push(on(store, format!("{name}, /v1/check")).load(over(Api::Check)));
@@ -154,21 +155,21 @@ fn front_ends() -> Vec<Row> {
 
 /// Each shape of load has a floor of its own, which pays for the same bytes and sockets.
 fn shapes() -> Vec<Row> {
-    fn route_descriptors(plan: &mut Plan, count: usize) {
-        let route = |route| format!("{},route=/v{route}/{{route}}", DescriptorPattern::TENANT);
-        plan.traffic.descriptors = descriptors((0..count).map(route));
-        // As many buckets in flight as usual, within a factor of four.
-        plan.in_flight = plan.in_flight.min(2048 / count);
+    fn route_descriptors(workload: &mut Workload, count: usize) {
+        let route = |route| format!("{TENANT},route=/v{route}/{{route}}");
+        workload.traffic.descriptors = descriptors((0..count).map(route));
+        // This keeps the buckets in flight within a factor of four of the usual number.
+        workload.in_flight = workload.in_flight.min(2048 / count);
     }
-    type Shape = (&'static str, u64, fn(&mut Plan));
+    type Shape = (&'static str, u64, fn(&mut Workload));
     let shapes: [Shape; 7] = [
-        ("1 descriptor", 2, |plan| route_descriptors(plan, 1)),
-        ("2 descriptors", 3, |plan| route_descriptors(plan, 2)),
-        ("8 descriptors", 9, |plan| route_descriptors(plan, 8)),
-        ("64 descriptors", 65, |plan| route_descriptors(plan, 64)),
-        ("1 KB values", 2, |plan| plan.traffic.value_size = 1024),
-        ("1 connection", 2, |plan| plan.connections = 1),
-        ("1,000 connections", 2, |plan| (plan.connections, plan.in_flight) = (1000, 1000)),
+        ("1 descriptor", 2, |workload| route_descriptors(workload, 1)),
+        ("2 descriptors", 3, |workload| route_descriptors(workload, 2)),
+        ("8 descriptors", 9, |workload| route_descriptors(workload, 8)),
+        ("64 descriptors", 65, |workload| route_descriptors(workload, 64)),
+        ("1 KB values", 2, |workload| workload.traffic.value_size = 1024),
+        ("1 connection", 2, |workload| workload.connections = 1),
+        ("1,000 connections", 2, |workload| (workload.connections, workload.in_flight) = (1000, 1000)),
     ];
     let rows = |(shape, buckets, load): Shape| {
         let ours = STORES.map(|(name, store)| Row { buckets, ..on(store, format!("{name}, {shape}")).load(load) });

@@ -1,4 +1,4 @@
-//! The yardstick: a tonic server that answers OK and does nothing.
+//! Runs the floor, which is the baseline of the speed tables: a tonic server that answers OK and does nothing else.
 
 use std::net::Ipv4Addr;
 
@@ -7,6 +7,7 @@ use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_service_server as
 use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
 use tonic::{Request, Response, Status};
 
+/// A RateLimitService that allows every call.
 struct AlwaysOk;
 
 #[tonic::async_trait]

@@ -1,4 +1,4 @@
-//! Cores, and what Linux tells of a process.
+//! Pins processes to cores, and reads their CPU time and memory from `/proc`.
 
 use std::time::Duration;
 use std::{fmt, fs};
@@ -6,7 +6,7 @@ use std::{fmt, fs};
 use anyhow::Context;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// The service gets the first core. This process, and so the load, Redis and Envoy, stay on the last.
+/// The cores in use. The service gets the first, and this process, Redis and Envoy share the last.
 pub struct Machine {
     cores: Vec<usize>,
 }
@@ -21,7 +21,7 @@ impl Machine {
         Ok(machine)
     }
 
-    /// Processes and threads that `work` starts stay on those cores.
+    /// Runs `work` on the first `count` cores. The processes and threads that it starts stay there.
     pub fn on_service_cores<T>(&self, count: usize, work: impl FnOnce() -> T) -> T {
         pin(&self.cores[..count]);
         let result = work();
@@ -54,7 +54,7 @@ fn field(path: &str, name: &str) -> anyhow::Result<String> {
     Ok(line.with_context(|| format!("{path} has no {name}"))?.1.trim().into())
 }
 
-/// The time on a core of every thread of these processes.
+/// Returns the CPU time that all threads of these processes have used.
 pub fn cpu_time(pids: &[u32]) -> anyhow::Result<Duration> {
     let mut nanos = 0;
     for pid in pids {

@@ -1,18 +1,22 @@
-//! The benchmark suites, run with `cargo bench`. docs/benchmarks.md gives the method.
+//! Runs the benchmark suites for `cargo bench`. docs/benchmarks.md gives the method.
 
 mod catalog;
-mod drills;
-mod files;
 mod floor;
+mod load;
+#[path = "../../loadgen/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "only the binary uses its command and runs its unit tests")]
+mod loadgen;
 mod machine;
 mod memory;
 mod observers;
 mod output;
-mod rig;
+mod overload;
 mod row;
+mod rule_files;
 mod rules;
+mod scenarios;
+mod service;
 mod speed;
-mod strain;
 #[path = "../../tests/integration/support/mod.rs"]
 #[allow(dead_code, unused_imports, clippy::duplicated_attributes, reason = "the tests use more of it")]
 mod support;
@@ -30,6 +34,7 @@ use crate::row::Peer;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// Runs tidegate's benchmark suites
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --")]
 struct Options {
@@ -53,7 +58,7 @@ struct Options {
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_tidegate"))]
     binary: PathBuf,
 
-    /// A setting for it, in place of the default
+    /// A setting for that tidegate, in place of the default
     #[arg(long, value_name = "NAME=VALUE")]
     env: Vec<tidegate::cli::rules::EntryArgument>,
 
@@ -73,7 +78,7 @@ struct Options {
     #[arg(long, hide = true)]
     bench: bool,
 
-    /// Be the floor, on this port
+    /// Run as the floor server on this port
     #[arg(long, hide = true)]
     floor: Option<u16>,
 }
@@ -84,7 +89,7 @@ fn seconds(text: &str) -> anyhow::Result<Duration> {
     Ok(duration)
 }
 
-/// What every suite works with.
+/// Holds what every suite needs: the options, the cores and the output.
 struct Bench {
     options: Options,
     machine: Machine,
@@ -92,6 +97,7 @@ struct Bench {
 }
 
 impl Bench {
+    /// Tells whether the filters on the command line select this row.
     fn wants(&self, suite: &str, row: &str) -> bool {
         let name = format!("{suite}/{row}").to_lowercase();
         self.options.filters.iter().any(|filter| match SUITES.contains(&filter.as_str()) {
@@ -124,12 +130,12 @@ fn main() -> anyhow::Result<ExitCode> {
         eprintln!("the plot is in {}", bench.options.plot.display());
     }
     speed::run(&bench, "matrix", catalog::matrix(&bench.options.peers));
-    files::run(&bench);
+    rule_files::run(&bench);
     memory::run(&bench);
-    drills::run(&bench, "faults", drills::catalog::faults());
-    strain::run(&bench);
-    drills::run(&bench, "regions", drills::catalog::regions());
+    scenarios::run(&bench, "faults", scenarios::catalog::faults());
+    overload::run(&bench);
+    scenarios::run(&bench, "regions", scenarios::catalog::regions());
     // Last, since it leaves an engine's threads running in this process.
     observers::run(&bench);
-    Ok(bench.tables.conclude())
+    Ok(bench.tables.exit_code())
 }

@@ -1,21 +1,21 @@
-//! Millions of live buckets: their size, their speed, and the pauses as the store grows and is swept.
+//! Measures the size and speed of millions of live buckets, and the pauses as the store grows and is swept.
 
 use std::time::Duration;
 
 use anyhow::ensure;
-use tidegate::load::{Distribution, Plan, Report};
 
+use crate::loadgen::{Distribution, Report, Workload};
 use crate::machine::resident_bytes;
-use crate::output::{judged, line, median, millis, whole};
-use crate::rig::{self, MEMORY_BUCKETS, Service, redis_number};
+use crate::output::{judged, line, median, millis, with_commas};
+use crate::service::{self, MEMORY_BUCKETS, Service, redis_number};
 use crate::support::RedisServer;
-use crate::{Bench, rules};
+use crate::{Bench, load, rules};
 
-/// Few enough that the longest call is a pause, and not the queue.
+/// With this few calls in flight, the longest call shows a pause and not time spent in a queue.
 const IN_FLIGHT_FOR_PAUSES: usize = 32;
-/// Somewhat slower than one core makes buckets, so that all are alive together before the first expires.
+/// This is a little slower than one core creates buckets, so that all of them exist before the first expires.
 const BUCKETS_A_SECOND: u64 = 200_000;
-const SWEEP_PATIENCE: Duration = Duration::from_secs(20);
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Measure = fn(&Bench) -> anyhow::Result<Vec<String>>;
 
@@ -32,15 +32,15 @@ pub fn run(bench: &Bench) {
 }
 
 /// Each tenant has one route, and so two buckets.
-fn plan(bench: &Bench, address: &str, buckets: u64) -> Plan {
-    let mut plan = rig::plan(address, bench.options.seconds);
-    (plan.traffic.tenants, plan.traffic.routes) = (buckets / 2, 1);
-    plan
+fn two_buckets_a_tenant(bench: &Bench, address: &str, buckets: u64) -> Workload {
+    let mut workload = load::standard(address, bench.options.seconds);
+    (workload.traffic.tenants, workload.traffic.routes) = (buckets / 2, 1);
+    workload
 }
 
-fn allowed(service: &Service, plan: &Plan) -> anyhow::Result<Report> {
-    let (report, _) = service.audited(2, || rig::load(plan))?;
-    rig::ensure_allowed(&report)?;
+fn allowed(service: &Service, workload: &Workload) -> anyhow::Result<Report> {
+    let (report, _) = service.run_verified(2, || load::run(workload))?;
+    load::ensure_allowed(&report)?;
     Ok(report)
 }
 
@@ -49,17 +49,17 @@ fn pause(report: &Report) -> String {
     judged(format!("{longest:.1} ms"), "at most 5", longest <= 5.0)
 }
 
-/// A service whose buckets outlive the run.
-struct Filled {
+/// A service that has been filled with buckets that outlive the run.
+struct FilledService {
     service: Service,
     redis: Option<RedisServer>,
-    plan: Plan,
+    workload: Workload,
     filling: Report,
     bytes_each: f64,
 }
 
-impl Filled {
-    fn new(bench: &Bench, in_redis: bool, buckets: u64) -> anyhow::Result<Filled> {
+impl FilledService {
+    fn new(bench: &Bench, in_redis: bool, buckets: u64) -> anyhow::Result<FilledService> {
         let redis = in_redis.then(RedisServer::start);
         // A stall as Redis grows should show as the longest call, and not leave buckets unmade.
         let settings = redis.iter().flat_map(|redis| [("REDIS_URL", redis.url()), ("STORE_TIMEOUT", "1s".into())]);
@@ -71,24 +71,24 @@ impl Filled {
             }
             None => Ok((resident_bytes(service.process.pid())?, service.metrics([MEMORY_BUCKETS])[0])),
         };
-        let plan = plan(bench, &service.grpc, buckets);
-        let in_flight = if in_redis { plan.in_flight } else { IN_FLIGHT_FOR_PAUSES };
+        let workload = two_buckets_a_tenant(bench, &service.grpc, buckets);
+        let in_flight = if in_redis { workload.in_flight } else { IN_FLIGHT_FOR_PAUSES };
         let (empty, _) = usage()?;
-        let filling = allowed(&service, &rig::each_tenant_once(Plan { in_flight, ..plan.clone() }))?;
+        let filling = allowed(&service, &load::each_tenant_once(Workload { in_flight, ..workload.clone() }))?;
         let (full, held) = usage()?;
         ensure!(held >= (filling.allowed * 2) as f64, "the store holds {held} of {buckets} buckets");
-        Ok(Filled { service, redis, plan, filling, bytes_each: (full - empty) / held })
+        Ok(FilledService { service, redis, workload, filling, bytes_each: (full - empty) / held })
     }
 
     fn throughput(&mut self) -> anyhow::Result<f64> {
-        self.plan.traffic.seed = rand::random();
-        Ok(allowed(&self.service, &self.plan)?.throughput())
+        self.workload.traffic.seed = rand::random();
+        Ok(allowed(&self.service, &self.workload)?.throughput())
     }
 }
 
 fn size_and_speed(bench: &Bench, in_redis: bool) -> anyhow::Result<Vec<String>> {
-    let mut many = Filled::new(bench, in_redis, bench.options.buckets)?;
-    let mut few = Filled::new(bench, in_redis, bench.options.buckets / 100)?;
+    let mut many = FilledService::new(bench, in_redis, bench.options.buckets)?;
+    let mut few = FilledService::new(bench, in_redis, bench.options.buckets / 100)?;
     let rounds = (0..bench.rounds("memory")).map(|_| Ok((many.throughput()?, few.throughput()?)));
     let rounds = rounds.collect::<anyhow::Result<Vec<_>>>()?;
     let ratio = median(rounds.iter().map(|(many, few)| many / few));
@@ -100,9 +100,9 @@ fn size_and_speed(bench: &Bench, in_redis: bool) -> anyhow::Result<Vec<String>> 
     };
     Ok(vec![
         if in_redis { format!("{:.1} ms", millis(many.filling.latency(100.0))) } else { pause(&many.filling) },
-        whole(bench.options.buckets as f64),
+        with_commas(bench.options.buckets as f64),
         judged(format!("{:.0}", many.bytes_each), &format!("at most {most}"), many.bytes_each <= most),
-        whole(median(rounds.iter().map(|(many, _)| *many))),
+        with_commas(median(rounds.iter().map(|(many, _)| *many))),
         if in_redis { judged(format!("{ratio:.2}"), "at least 0.75", ratio >= 0.75) } else { format!("{ratio:.2}") },
         server,
     ])
@@ -115,22 +115,23 @@ fn lifetime(bench: &Bench) -> Duration {
 fn sweeping(bench: &Bench) -> anyhow::Result<Vec<String>> {
     let rules = rules::both(&format!("rate: 1/{}s", lifetime(bench).as_secs()));
     let service = Service::start(bench, &rules, &[])?;
-    let mut plan = plan(bench, &service.grpc, bench.options.buckets);
-    allowed(&service, &rig::each_tenant_once(plan.clone()))?;
+    let mut workload = two_buckets_a_tenant(bench, &service.grpc, bench.options.buckets);
+    allowed(&service, &load::each_tenant_once(workload.clone()))?;
     let [held] = service.metrics([MEMORY_BUCKETS]);
 
-    (plan.traffic.distribution, plan.duration) = (Distribution::Hot, lifetime(bench) + SWEEP_PATIENCE);
-    let report = rig::load(&rig::open_loop(plan, bench.options.rate))?;
-    rig::ensure_answered(&report)?;
+    (workload.traffic.distribution, workload.duration) = (Distribution::Hot, lifetime(bench) + SWEEP_TIMEOUT);
+    let report = load::run(&load::open_loop(workload, bench.options.rate))?;
+    load::ensure_answered(&report)?;
     let [left] = service.metrics([MEMORY_BUCKETS]);
     ensure!(left < held / 2.0, "{left} of {held} buckets were never swept");
-    Ok(vec![pause(&report), format!("{} to {}", whole(held), whole(left))])
+    Ok(vec![pause(&report), format!("{} to {}", with_commas(held), with_commas(left))])
 }
 
 fn floor_pause(bench: &Bench) -> anyhow::Result<Vec<String>> {
-    let (_floor, address) = rig::start_floor(bench)?;
-    let plan = Plan { in_flight: IN_FLIGHT_FOR_PAUSES, ..plan(bench, &address, bench.options.buckets) };
-    let report = rig::load(&rig::each_tenant_once(plan))?;
-    rig::ensure_allowed(&report)?;
+    let (_floor, address) = service::start_floor(bench)?;
+    let workload =
+        Workload { in_flight: IN_FLIGHT_FOR_PAUSES, ..two_buckets_a_tenant(bench, &address, bench.options.buckets) };
+    let report = load::run(&load::each_tenant_once(workload))?;
+    load::ensure_allowed(&report)?;
     Ok(vec![format!("{:.1} ms", millis(report.latency(100.0)))])
 }

@@ -1,13 +1,14 @@
-//! Markdown tables, and the plot.
+//! Prints the results as Markdown tables, and draws the throughput plot.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-/// A row's name, and its other cells or why it has none.
+/// A row's name, with its other cells or the error that prevented them.
 pub type Line = (String, anyhow::Result<Vec<String>>);
 
+/// Prints tables, and counts their rows and failures for the exit code.
 #[derive(Default)]
 pub struct Tables {
     rows: AtomicUsize,
@@ -16,7 +17,7 @@ pub struct Tables {
 
 impl Tables {
     pub fn print(&self, title: &str, columns: &[&str], lines: impl IntoIterator<Item = Line>) {
-        // Measured in full first, so that progress does not land inside the table.
+        // Every row is measured first, so that no progress message is printed inside the table.
         let lines = Vec::from_iter(lines);
         if lines.is_empty() {
             return;
@@ -33,8 +34,8 @@ impl Tables {
         }
     }
 
-    /// A missed target is a result. A row whose answers are not what it claims is a failure.
-    pub fn conclude(&self) -> ExitCode {
+    /// Returns the exit code. A missed target is only a result, but a row that failed its checks fails the run.
+    pub fn exit_code(&self) -> ExitCode {
         match (self.rows.load(Relaxed), self.failures.load(Relaxed)) {
             (0, _) => eprintln!("no suite or row has such a name"),
             (_, 0) => return ExitCode::SUCCESS,
@@ -44,17 +45,18 @@ impl Tables {
     }
 }
 
-/// Says what is being measured, and measures it.
+/// Prints the row's name as progress, and measures it.
 pub fn line(name: &str, measure: impl FnOnce() -> anyhow::Result<Vec<String>>) -> Line {
     eprintln!("{name}");
-    (name.into(), contained(measure))
+    (name.into(), catch_panic(measure))
 }
 
-/// The test support panics when a server does not start. That must cost one row, and not the whole table.
-pub fn contained<T>(measure: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+/// Turns a panic into an error. The test support panics when a server does not start, which should fail one row only.
+pub fn catch_panic<T>(measure: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     catch_unwind(AssertUnwindSafe(measure)).unwrap_or_else(|_| Err(anyhow::anyhow!("it panicked; see standard error")))
 }
 
+/// Formats a figure with its target and whether it was met.
 pub fn judged(figure: String, target: &str, met: bool) -> String {
     format!("{figure} ({target}: {})", if met { "met" } else { "**missed**" })
 }
@@ -73,13 +75,14 @@ pub fn megabytes(bytes: f64) -> String {
     format!("{:.0} MB", bytes / 1e6)
 }
 
-/// Rounded, with thousands apart.
-pub fn whole(number: f64) -> String {
+/// Formats a rounded number with thousands separators.
+pub fn with_commas(number: f64) -> String {
     let digits = format!("{number:.0}");
     let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
     Vec::from_iter(groups).join(",")
 }
 
+/// One bar of the throughput plot.
 pub struct Bar {
     pub name: String,
     pub throughput: f64,
@@ -100,7 +103,7 @@ pub fn plot(bars: &[Bar]) -> String {
     for (index, bar) in bars.iter().enumerate() {
         let (top, width) = (36 + 24 * index, LONGEST * bar.throughput / most);
         let name = bar.name.replace('&', "&amp;").replace('<', "&lt;");
-        let (fill, figure) = (if bar.ours { "#0b6e99" } else { "#a5adb5" }, whole(bar.throughput));
+        let (fill, figure) = (if bar.ours { "#0b6e99" } else { "#a5adb5" }, with_commas(bar.throughput));
         svg += &format!(
             r#"<g transform="translate({LABELS} {top})"><text x="-8" y="13" text-anchor="end">{name}</text><rect width="{width:.0}" height="17" fill="{fill}"/><text x="{width:.0}" dx="6" y="13">{figure}</text></g>
 "#

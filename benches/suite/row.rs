@@ -1,17 +1,18 @@
-//! What one row of a speed table measures.
+//! Describes what one row of a speed table measures.
 
 use std::str::FromStr;
 
 use anyhow::Context;
-use tidegate::load::Plan;
 
+use crate::loadgen::Workload;
 use crate::rules;
 
+/// Another rate limit service, already running, that is named with `--peer`.
 #[derive(Clone)]
 pub struct Peer {
     pub name: String,
     pub address: String,
-    /// The service's own, then its store's.
+    /// The service's process id comes first, and then those of its store.
     pub pids: Vec<u32>,
 }
 
@@ -26,6 +27,7 @@ impl FromStr for Peer {
     }
 }
 
+/// Where a measured tidegate keeps its buckets.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Store {
     Embedded,
@@ -34,33 +36,36 @@ pub enum Store {
     Cluster,
 }
 
+/// The server that a row measures.
 pub enum Subject {
-    /// The rows that follow are measured against it.
+    /// This is the server that does nothing. The rows that follow are compared with it.
     Floor,
     Tidegate(Store),
     Peer(Peer),
 }
 
-/// A ratio to another row.
+/// A goal for a row, as a ratio to its baseline row.
 #[derive(Clone, Copy)]
 pub enum Target {
     ThroughputAtLeast(f64),
-    /// Of the service and Redis together, for each call.
+    /// This counts the CPU time for each call of the service and Redis together.
     CpuAtMost(f64),
     P99AtMost(f64),
 }
 
+/// One row of a speed table: a server, its rules, its load and what is expected of it.
 pub struct Row {
     pub name: String,
     pub subject: Subject,
     pub rules: String,
     /// Changes the usual load.
-    pub load: Box<dyn Fn(&mut Plan)>,
+    pub load: Box<dyn Fn(&mut Workload)>,
     /// How many buckets each call must reach.
     pub buckets: u64,
+    /// Whether every call must be refused. Otherwise every call must be allowed.
     pub refused: bool,
     pub leased: bool,
-    /// At a tenth of the floor's throughput.
+    /// Whether the calls come at a fixed rate, which is a tenth of the floor's throughput.
     pub open_loop: bool,
     pub cores: usize,
     pub target: Option<Target>,
@@ -89,7 +94,7 @@ impl Row {
         Row { rules, ..self }
     }
 
-    pub fn load(self, change: impl Fn(&mut Plan) + 'static) -> Row {
+    pub fn load(self, change: impl Fn(&mut Workload) + 'static) -> Row {
         Row { load: Box::new(change), ..self }
     }
 

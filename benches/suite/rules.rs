@@ -1,8 +1,8 @@
-//! The rule files that are measured.
+//! Writes the rule files that the benchmarks use.
 
 pub const DOMAIN: &str = "bench";
 
-/// A limit for each tenant and one for each of its routes, given as a node's keys.
+/// Writes one rule for each tenant and one for each of its routes. The arguments are the YAML keys of those rules.
 pub fn tenant_and_route(tenant: &str, route: &str) -> String {
     format!("domain: {DOMAIN}\ndescriptors:\n  - {{key: tenant, {tenant}, descriptors: [{{key: route, {route}}}]}}\n")
 }
@@ -11,17 +11,17 @@ fn limits(tenant: &str, route: &str) -> String {
     tenant_and_route(&format!("limits: [{{{tenant}}}]"), &format!("limits: [{{{route}}}]"))
 }
 
-/// The same limit at both levels.
+/// Sets the same limit for tenants and routes.
 pub fn both(limit: &str) -> String {
     limits(limit, limit)
 }
 
-/// Far above what one of 100,000 tenants sends.
+/// Sets limits far above what one of 100,000 tenants sends.
 pub fn ordinary() -> String {
     limits("rate: 1000/s, burst: 2000", "rate: 100/s")
 }
 
-/// Above what one core can send.
+/// Sets limits above what one core can send, with `more` as extra YAML keys.
 pub fn generous(more: &str) -> String {
     both(&format!("rate: 1000000/s, {more}"))
 }
@@ -37,7 +37,7 @@ pub fn algorithm(name: &str) -> String {
     }
 }
 
-/// In envoyproxy/ratelimit's format.
+/// Sets the ordinary rates in envoyproxy/ratelimit's format.
 pub fn rate_limit() -> String {
     let each_second = |count: u32| format!("rate_limit: {{unit: second, requests_per_unit: {count}}}");
     tenant_and_route(&each_second(1000), &each_second(100))
@@ -48,14 +48,14 @@ pub fn exhausted() -> String {
     limits("rate: 1/hour", "rate: 100/s")
 }
 
-/// The ordinary limits, with ten route rules that `matcher` writes, of which each call matches one.
+/// Sets the ordinary limits on ten route rules that `matcher` writes. Each call matches one of them.
 pub fn matched_routes(matcher: fn(usize) -> String) -> String {
     let routes = Vec::from_iter((0..10).map(|route| format!("{{{}, limits: [{{rate: 100/s}}]}}", matcher(route))));
     let tenant = "key: tenant, limits: [{rate: 1000/s, burst: 2000}]";
     format!("domain: {DOMAIN}\ndescriptors:\n  - {{{tenant}, descriptors: [{}]}}\n", routes.join(", "))
 }
 
-/// `count` rules: the two ordinary ones, and the rest each for one of 100,000 tenants.
+/// Writes `count` rules: the two ordinary ones, and the rest each for one of 100,000 tenants.
 pub fn many(count: usize) -> String {
     let rule = |tenant| format!("  - key: tenant\n    value: tenant-{tenant:05}\n    limits: [{{rate: 2000/s}}]\n");
     ordinary() + &String::from_iter((2..count).map(rule))

@@ -1,6 +1,5 @@
-//! The command line.
+//! Parses the command line, and runs the command that it names.
 
-pub mod bench;
 pub mod operate;
 pub mod rules;
 pub mod table;
@@ -28,7 +27,7 @@ Examples:
   REDIS_URL=redis:6379 tidegate              Serve ./config, with buckets shared through Redis
   tidegate check config                      Find every mistake in the rules
   tidegate explain tenant=acme route=/login  Show which rules a request meets")]
-enum Command {
+enum Command<Bench: clap::Args> {
     /// Run the service (the default)
     ///
     /// Each setting is a flag and an environment variable. The flag wins.
@@ -38,18 +37,20 @@ enum Command {
     #[command(flatten)]
     Operate(Box<operate::OperateCommand>),
     /// Send load to a rate limit service, and report throughput and latency
-    Bench(Box<bench::BenchCommand>),
+    Bench(Box<Bench>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
 
-pub fn run() -> ExitCode {
+/// Runs the process's command line. The load generator is not in this library, so the binary passes in `bench`, which
+/// runs `tidegate bench` with its parsed flags.
+pub fn run<Bench: clap::Args>(bench: fn(Bench) -> anyhow::Result<ExitCode>) -> ExitCode {
     end_quietly_when_stdout_closes();
     // It fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 
     let command = parse(with_command(std::env::args_os())).unwrap_or_else(|error| error.exit());
-    command.run().unwrap_or_else(|error| {
+    command.run(bench).unwrap_or_else(|error| {
         if is_closed_pipe(&error) {
             return ExitCode::from(CLOSED_PIPE);
         }
@@ -60,16 +61,16 @@ pub fn run() -> ExitCode {
     })
 }
 
-impl Command {
-    fn run(self) -> anyhow::Result<ExitCode> {
+impl<Bench: clap::Args> Command<Bench> {
+    fn run(self, bench: fn(Bench) -> anyhow::Result<ExitCode>) -> anyhow::Result<ExitCode> {
         match self {
             Command::Serve(settings) => crate::server::run(*settings).map(|()| ExitCode::SUCCESS),
             Command::Rules(command) => command.run(),
             Command::Operate(command) => command.run(),
-            Command::Bench(command) => command.run(),
+            Command::Bench(flags) => bench(*flags),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Command::command(), "tidegate", &mut script);
+                clap_complete::generate(shell, &mut Self::command(), "tidegate", &mut script);
                 io::stdout().write_all(&script)?;
                 Ok(ExitCode::SUCCESS)
             }
@@ -77,8 +78,8 @@ impl Command {
     }
 }
 
-fn parse(arguments: Vec<OsString>) -> Result<Command, clap::Error> {
-    let mut all = environment::skip_unset(Command::command());
+fn parse<Bench: clap::Args>(arguments: Vec<OsString>) -> Result<Command<Bench>, clap::Error> {
+    let mut all = environment::skip_unset(Command::<Bench>::command());
     match all.try_get_matches_from_mut(&arguments) {
         Ok(matches) => Command::from_arg_matches(&matches),
         Err(mut error) => {
@@ -101,7 +102,7 @@ fn with_command(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
     arguments
 }
 
-/// A socket's broken pipe comes with context, and is reported.
+/// Tells whether standard output was closed. A socket's broken pipe does not match, because it is wrapped in context.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let outermost = error.chain().next().and_then(|error| error.downcast_ref::<io::Error>());
     outermost.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
@@ -124,6 +125,9 @@ mod tests {
 
     #[test]
     fn no_two_arguments_collide() {
-        Command::command().debug_assert();
+        #[derive(clap::Args)]
+        struct NoFlags {}
+
+        Command::<NoFlags>::command().debug_assert();
     }
 }

@@ -7,7 +7,7 @@ use anyhow::anyhow;
 
 pub use self::sample::{Sample, Sampler};
 use crate::Bench;
-use crate::output::{Bar, contained, judged, median, megabytes, whole};
+use crate::output::{Bar, catch_panic, judged, median, megabytes, with_commas};
 use crate::row::{Row, Subject, Target};
 
 const COLUMNS: [&str; 11] = [
@@ -27,7 +27,7 @@ const COLUMNS: [&str; 11] = [
 /// A row with its samples, one a round, or the first thing that went wrong.
 type Measured = (Row, anyhow::Result<Vec<Sample>>);
 
-/// Gives the closed-loop, one-core rows for a plot.
+/// Measures and prints one table, and returns its closed-loop, one-core rows for the plot.
 pub fn run(bench: &Bench, suite: &str, rows: Vec<Row>) -> Vec<Bar> {
     let mut rows: Vec<Measured> = select(bench, suite, rows).into_iter().map(|row| (row, Ok(Vec::new()))).collect();
     let mut sampler = Sampler::new(bench);
@@ -35,9 +35,9 @@ pub fn run(bench: &Bench, suite: &str, rows: Vec<Row>) -> Vec<Bar> {
         for (row, result) in &mut rows {
             let Ok(samples) = result else { continue };
             eprint!("{suite}, round {round}: {}: ", row.name);
-            match contained(|| sampler.measure(row)) {
+            match catch_panic(|| sampler.measure(row)) {
                 Ok(sample) => {
-                    eprintln!("{} calls/s", whole(sample.throughput));
+                    eprintln!("{} calls/s", with_commas(sample.throughput));
                     samples.push(sample);
                 }
                 Err(error) => {
@@ -66,7 +66,7 @@ pub fn run(bench: &Bench, suite: &str, rows: Vec<Row>) -> Vec<Bar> {
     shown.iter().filter_map(|&index| bar(&rows[index])).collect()
 }
 
-/// The rows asked for, with the floors and baselines that they need.
+/// Returns the rows that were asked for, with the floors and baselines that they need.
 fn select(bench: &Bench, suite: &str, rows: Vec<Row>) -> Vec<Row> {
     let (mut selected, mut needs_floor, mut needs_closed_floor) = (Vec::<Row>::new(), false, false);
     for row in rows.into_iter().rev() {
@@ -82,7 +82,7 @@ fn select(bench: &Bench, suite: &str, rows: Vec<Row>) -> Vec<Row> {
     selected
 }
 
-/// Of the last of `rows`. Each ratio is taken within a round, so that the machine's drift cancels.
+/// Formats the last of `rows`. Each ratio is taken within a round, so that the machine's drift cancels.
 fn cells(rows: &[Measured]) -> anyhow::Result<Vec<String>> {
     let latest = |wanted: &dyn Fn(&Row) -> bool| {
         let (row, samples) = rows.iter().rfind(|(row, _)| wanted(row)).expect("what a row needs comes before it");
@@ -118,8 +118,12 @@ fn cells(rows: &[Measured]) -> anyhow::Result<Vec<String>> {
     };
     let throughputs = || samples.iter().map(|sample| sample.throughput);
     Ok(vec![
-        whole(median(throughputs())),
-        format!("{}–{}", whole(throughputs().fold(f64::MAX, f64::min)), whole(throughputs().fold(0.0, f64::max))),
+        with_commas(median(throughputs())),
+        format!(
+            "{}–{}",
+            with_commas(throughputs().fold(f64::MAX, f64::min)),
+            with_commas(throughputs().fold(0.0, f64::max))
+        ),
         format!("{:.2}", ratio(floor_samples, |sample| sample.throughput)),
         cell(|sample| sample.service_micros, |micros| format!("{micros:.2}")),
         cell(|sample| sample.redis_micros, |micros| format!("{micros:.2}")),

@@ -1,25 +1,25 @@
-//! One measurement of one row, on a fresh process.
+//! Takes one measurement of one row, on a fresh process.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyhow::{Context, ensure};
-use tidegate::load::{Api, Distribution, Plan, Report};
 
-use super::stores::Backing;
-use crate::Bench;
+use super::stores::StoreServers;
+use crate::loadgen::{Api, Distribution, Report, Workload};
 use crate::machine::{cpu_time, peak_bytes};
 use crate::output::millis;
-use crate::rig::{self, Service};
 use crate::row::{Row, Store, Subject};
+use crate::service::{self, Service};
 use crate::support::Envoy;
+use crate::{Bench, load};
 
-/// CPU times are for each call. What does not apply, or is not known of a peer, is `None`.
+/// One measurement. CPU times are for each call, and a figure that does not apply or is unknown is `None`.
 pub struct Sample {
     pub throughput: f64,
     pub service_micros: Option<f64>,
     pub redis_micros: Option<f64>,
-    /// With Envoy's, where calls go through it.
+    /// This includes Envoy's CPU time when the calls go through it.
     pub load_micros: f64,
     pub redis_decisions: Option<f64>,
     pub p50_millis: f64,
@@ -33,10 +33,11 @@ impl Sample {
     }
 }
 
+/// Measures rows one after another, and keeps what they share.
 pub struct Sampler<'b> {
     bench: &'b Bench,
-    /// Kept between rows, since a cluster takes seconds to form.
-    stores: HashMap<Store, Backing>,
+    /// The stores are kept between rows, since a Cluster takes seconds to form.
+    stores: HashMap<Store, StoreServers>,
     floor_throughput: Option<f64>,
 }
 
@@ -46,64 +47,66 @@ impl<'b> Sampler<'b> {
     }
 
     pub fn measure(&mut self, row: &Row) -> anyhow::Result<Sample> {
-        let mut plan = rig::plan("", self.bench.options.seconds);
-        (row.load)(&mut plan);
+        let mut workload = load::standard("", self.bench.options.seconds);
+        (row.load)(&mut workload);
         if row.open_loop {
-            plan = rig::open_loop(plan, (self.floor_throughput.context("the floor failed")? / 10.0) as u64);
+            workload = load::open_loop(workload, (self.floor_throughput.context("the floor failed")? / 10.0) as u64);
             // A service that falls behind must not be left with a backlog that takes the next row's core.
-            plan.in_flight = 4096;
+            workload.in_flight = 4096;
         }
         match &row.subject {
             Subject::Floor => {
-                let (floor, address) = rig::start_floor(self.bench)?;
-                let sample = sample(row, Plan { address, ..plan }, &[floor.pid()], None)?;
+                let (floor, address) = service::start_floor(self.bench)?;
+                let sample = sample(row, Workload { address, ..workload }, &[floor.pid()], None)?;
                 self.floor_throughput = if row.open_loop { self.floor_throughput } else { Some(sample.throughput) };
                 Ok(sample)
             }
-            Subject::Peer(peer) => sample(row, Plan { address: peer.address.clone(), ..plan }, &peer.pids, None),
+            Subject::Peer(peer) => {
+                sample(row, Workload { address: peer.address.clone(), ..workload }, &peer.pids, None)
+            }
             Subject::Tidegate(store) => {
-                let backing = match self.stores.entry(*store) {
+                let servers = match self.stores.entry(*store) {
                     Entry::Occupied(started) => started.into_mut(),
-                    Entry::Vacant(place) => place.insert(Backing::start(*store)?),
+                    Entry::Vacant(place) => place.insert(StoreServers::start(*store)?),
                 };
-                let service = Service::start_on(row.cores, self.bench, &row.rules, &backing.settings)?;
-                let is_http = matches!(plan.traffic.api, Api::Check | Api::Json);
-                plan.address = if is_http { service.http.clone() } else { service.grpc.clone() };
-                let pids = [vec![service.process.pid()], backing.pids()?].concat();
-                let sample = sample(row, plan, &pids, Some(&service));
+                let service = Service::start_on(row.cores, self.bench, &row.rules, &servers.settings)?;
+                let is_http = matches!(workload.traffic.api, Api::Check | Api::Json);
+                workload.address = if is_http { service.http.clone() } else { service.grpc.clone() };
+                let pids = [vec![service.process.pid()], servers.pids()?].concat();
+                let sample = sample(row, workload, &pids, Some(&service));
                 drop(service);
-                backing.empty();
+                servers.flush_all();
                 sample
             }
         }
     }
 }
 
-/// `pids` are the service's, then its store's.
-fn sample(row: &Row, mut plan: Plan, pids: &[u32], tidegate: Option<&Service>) -> anyhow::Result<Sample> {
+/// Warms the service up and measures it. The first of `pids` is the service, and the rest are its store.
+fn sample(row: &Row, mut workload: Workload, pids: &[u32], tidegate: Option<&Service>) -> anyhow::Result<Sample> {
     let (service, store) = pids.split_at(pids.len().min(1));
-    let mut load = vec![std::process::id()];
+    let mut load_pids = vec![std::process::id()];
     let mut envoy = None;
-    if plan.traffic.api == Api::Get {
+    if workload.traffic.api == Api::Get {
         let started = envoy.insert(
-            Envoy::with_config(include_str!("envoy.yaml")).cluster("limiter", &[plan.address.parse()?]).start(),
+            Envoy::with_config(include_str!("envoy.yaml")).cluster("limiter", &[workload.address.parse()?]).start(),
         );
-        plan.address = started.address().to_string();
-        load.push(started.pid());
+        workload.address = started.address().to_string();
+        load_pids.push(started.pid());
     }
 
     // Redis is not in its steady state until keys expire as fast as they are made, which takes two seconds.
-    let keys_expire = !store.is_empty() && plan.traffic.distribution != Distribution::Hot;
-    let duration = if keys_expire { plan.duration * 4 / 3 } else { plan.duration / 5 };
-    let mut warm_up = Plan { duration, ..plan.clone() };
+    let keys_expire = !store.is_empty() && workload.traffic.distribution != Distribution::Hot;
+    let duration = if keys_expire { workload.duration * 4 / 3 } else { workload.duration / 5 };
+    let mut warm_up = Workload { duration, ..workload.clone() };
     warm_up.traffic.seed = rand::random();
-    rig::load(&if row.refused { rig::each_tenant_once(warm_up) } else { warm_up })?;
+    load::run(&if row.refused { load::each_tenant_once(warm_up) } else { warm_up })?;
 
-    let groups = [service, store, &load];
+    let groups = [service, store, &load_pids];
     let mut spent = Vec::new();
     let mut measure = || {
         let before = groups.map(cpu_time);
-        let report = rig::load(&plan)?;
+        let report = load::run(&workload)?;
         for (before, group) in before.into_iter().zip(groups) {
             let micros = cpu_time(group)?.saturating_sub(before?).as_secs_f64() * 1e6 / report.answered() as f64;
             spent.push((!group.is_empty()).then_some(micros));
@@ -112,7 +115,7 @@ fn sample(row: &Row, mut plan: Plan, pids: &[u32], tidegate: Option<&Service>) -
         Ok(report)
     };
     let (report, in_redis) = match tidegate {
-        Some(tidegate) => tidegate.audited(row.buckets, measure)?,
+        Some(tidegate) => tidegate.run_verified(row.buckets, measure)?,
         None => (measure()?, 0.0),
     };
     let redis_decisions = (tidegate.is_some() && !store.is_empty()).then(|| in_redis / report.answered() as f64);
@@ -136,10 +139,10 @@ fn check_answers(row: &Row, report: &Report) -> anyhow::Result<()> {
             ensure!(report.allowed > 0 && report.refused == 0, "calls were not allowed")
         }
         _ if row.refused => {
-            rig::ensure_answered(report)?;
+            load::ensure_answered(report)?;
             ensure!(report.allowed == 0, "{} of {} calls were allowed", report.allowed, report.answered());
         }
-        _ => rig::ensure_allowed(report)?,
+        _ => load::ensure_allowed(report)?,
     }
     ensure!(row.is_floor() || !report.unlimited, "the calls match no limit");
     Ok(())

@@ -1,4 +1,4 @@
-//! `tidegate bench`, against tidegate itself and against another gRPC server.
+//! Tests `tidegate bench` against tidegate itself and against another gRPC server.
 
 mod other_server;
 
@@ -14,7 +14,7 @@ use crate::support::{Output, Tidegate, cli, free_address};
 
 const FIVE_A_TENANT: &str = "{domain: api, descriptors: [{key: tenant, limits: [{rate: 5/year}]}]}";
 
-/// With a timeout that a busy machine can meet.
+/// Runs the command with a timeout that a busy machine can meet.
 fn bench(address: impl ToString, args: &str) -> Output {
     let address = address.to_string();
     cli(&Vec::from_iter(["bench", &address, "--timeout", "60s"].into_iter().chain(args.split_whitespace())))
@@ -94,7 +94,7 @@ fn an_open_loop_counts_latency_from_the_planned_time() {
 
 #[test]
 fn an_open_loop_past_capacity_still_waits_for_the_calls_that_it_sent() {
-    // One at a time: the eighth call goes 3.5 s behind its plan, too late to be sent if patience is 3 s.
+    // One at a time: the eighth call would go 3.5 s late, which is past the timeout plus its 2 s of grace.
     let server = OtherServer::start(Server::builder(), |_| Reply::AllowAfter(Duration::from_millis(500)));
     let args = format!("bench {} --rate 1000 --calls 20 --in-flight 1 --timeout 1s --json", server.address);
     let result = cli(&Vec::from_iter(args.split(' '))).json();

@@ -1,4 +1,4 @@
-//! Unary gRPC calls over HTTP/2 (RFC 9113), as bytes in and bytes out.
+//! Implements unary gRPC calls over HTTP/2 (RFC 9113), and does no I/O of its own.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -7,9 +7,10 @@ use bytes::{Buf, Bytes};
 use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitResponse, rate_limit_response::Code};
 use prost::Message;
 
-use super::connection::{Ended, Outcome, Protocol, Times};
-use super::{Failure, hpack};
+use super::connection::{CallOutcome, CallTimes, EndedCall, Protocol};
+use super::{CallError, hpack};
 
+// These are the frame types.
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
@@ -19,74 +20,87 @@ const GOAWAY: u8 = 7;
 const WINDOW_UPDATE: u8 = 8;
 const CONTINUATION: u8 = 9;
 
+// These are the frame flags.
 const END_STREAM: u8 = 0x01;
 const ACK: u8 = 0x01;
 const END_HEADERS: u8 = 0x04;
 const PADDED: u8 = 0x08;
 const PRIORITY: u8 = 0x20;
 
+// These are the ids of settings.
 const HEADER_TABLE_SIZE: u16 = 1;
 const MAX_CONCURRENT_STREAMS: u16 = 3;
 const INITIAL_WINDOW_SIZE: u16 = 4;
+
+// These are error codes.
 const REFUSED_STREAM: u32 = 7;
 const CANCEL: u32 = 8;
 
-const FRAME_HEAD: usize = 9;
-/// Every peer takes frames of this size, and sends none larger unless it is invited to.
-const MAX_FRAME: usize = 16_384;
+const FRAME_HEADER_BYTES: usize = 9;
+/// This is the default SETTINGS_MAX_FRAME_SIZE, which every peer accepts.
+const MAX_FRAME_BYTES: usize = 16_384;
 const DEFAULT_WINDOW: u32 = 65_535;
 const RECEIVE_WINDOW: u32 = 1 << 30;
-const LAST_STREAM: u32 = (1 << 31) - 1;
+const MAX_STREAM_ID: u32 = (1 << 31) - 1;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 /// A `RateLimitResponse` without the fields that are not worth decoding.
 #[derive(Message)]
-struct Overall {
+struct OverallCode {
     #[prost(int32, tag = "1")]
     code: i32,
 }
 
+/// The state of one call in flight.
 struct Stream {
-    times: Times,
-    /// What flow control holds back, if anything.
+    times: CallTimes,
+    /// The part of the request that flow control holds back, if any.
     unsent: Option<Box<Bytes>>,
+    /// The stream's send window.
     window: i64,
     /// The start of a message that spans frames.
     partial: Vec<u8>,
-    answer: Option<Outcome>,
+    answer: Option<CallOutcome>,
 }
 
+/// The state of one HTTP/2 connection.
 pub struct Http2 {
     encoder: hpack::Encoder,
     decoder: hpack::Decoder,
-    /// From the oldest open stream, whose id is `first_id`, to the newest.
+    /// The streams from the oldest open one, whose id is `first_id`, to the newest. A closed stream is `None`.
     streams: VecDeque<Option<Stream>>,
     first_id: u32,
     open: usize,
     /// The streams with unsent data.
     blocked: Vec<u32>,
-    greeted: bool,
+    /// Whether the server's first SETTINGS frame has arrived.
+    got_settings: bool,
     closing: bool,
     max_streams: usize,
     window: i64,
+    /// The send window that a new stream starts with.
     stream_window: i64,
+    /// The DATA bytes received since the last WINDOW_UPDATE.
     unacknowledged: u32,
-    /// The header block so far, and whether it ends its stream.
-    block: (Vec<u8>, bool),
+    /// The header block that is being received.
+    header_block: Vec<u8>,
+    headers_end_stream: bool,
+    /// Whether the first answer named no limit, once there has been one.
     unlimited: Option<bool>,
 }
 
+/// Appends a frame to `out`.
 fn frame(out: &mut Vec<u8>, kind: u8, flags: u8, id: u32, payload: &[u8]) {
     let ([_, l1, l2, l3], [i0, i1, i2, i3]) = ((payload.len() as u32).to_be_bytes(), id.to_be_bytes());
     out.extend_from_slice(&[l1, l2, l3, kind, flags, i0, i1, i2, i3]);
     out.extend_from_slice(payload);
 }
 
-/// Sends as much of `data` as both windows allow, and says how much that was.
+/// Sends as much of `data` as the connection and stream windows allow, and returns how many bytes that was.
 fn send_data(out: &mut Vec<u8>, id: u32, data: &[u8], windows: [&mut i64; 2]) -> usize {
     let allowed = (*windows[0]).min(*windows[1]).clamp(0, data.len() as i64);
     let mut sent = 0;
-    for chunk in data[..allowed as usize].chunks(MAX_FRAME) {
+    for chunk in data[..allowed as usize].chunks(MAX_FRAME_BYTES) {
         sent += chunk.len();
         frame(out, DATA, if sent == data.len() { END_STREAM } else { 0 }, id, chunk);
     }
@@ -94,8 +108,9 @@ fn send_data(out: &mut Vec<u8>, id: u32, data: &[u8], windows: [&mut i64; 2]) ->
     sent
 }
 
-fn first_word(mut payload: &[u8]) -> Option<u32> {
-    payload.try_get_u32().ok().map(|word| word & LAST_STREAM)
+/// Reads a 31-bit integer, such as a stream id or a window increment.
+fn read_u31(mut payload: &[u8]) -> Option<u32> {
+    payload.try_get_u32().ok().map(|word| word & MAX_STREAM_ID)
 }
 
 fn unpadded(flags: u8, payload: &[u8]) -> Option<&[u8]> {
@@ -106,20 +121,20 @@ fn unpadded(flags: u8, payload: &[u8]) -> Option<&[u8]> {
     rest.get(..rest.len().checked_sub(padding.into())?)
 }
 
-/// The message behind gRPC's prefix, once all of it is there.
+/// Returns the message after gRPC's five-byte prefix, once all of it has arrived.
 fn whole_message(data: &[u8]) -> Option<&[u8]> {
-    data.get(5..).filter(|message| first_word(&data[1..]) == Some(message.len() as u32))
+    data.get(5..).filter(|message| read_u31(&data[1..]) == Some(message.len() as u32))
 }
 
-fn read_answer(message: &[u8], unlimited: &mut Option<bool>) -> Outcome {
+fn read_answer(message: &[u8], unlimited: &mut Option<bool>) -> CallOutcome {
     unlimited.get_or_insert_with(|| {
         let statuses = RateLimitResponse::decode(message).unwrap_or_default().statuses;
         !statuses.is_empty() && statuses.iter().all(|status| status.current_limit.is_none())
     });
-    match Overall::decode(message).map(|overall| Code::try_from(overall.code)) {
-        Ok(Ok(Code::Ok)) => Outcome::Allowed,
-        Ok(Ok(Code::OverLimit)) => Outcome::Refused,
-        _ => Outcome::Failed(Failure::Unreadable),
+    match OverallCode::decode(message).map(|overall| Code::try_from(overall.code)) {
+        Ok(Ok(Code::Ok)) => CallOutcome::Allowed,
+        Ok(Ok(Code::OverLimit)) => CallOutcome::Refused,
+        _ => CallOutcome::Failed(CallError::Unreadable),
     }
 }
 
@@ -137,13 +152,14 @@ impl Http2 {
             first_id: 1,
             open: 0,
             blocked: Vec::new(),
-            greeted: false,
+            got_settings: false,
             closing: false,
             max_streams: usize::MAX,
             window: DEFAULT_WINDOW.into(),
             stream_window: DEFAULT_WINDOW.into(),
             unacknowledged: 0,
-            block: (Vec::new(), false),
+            header_block: Vec::new(),
+            headers_end_stream: false,
             unlimited: None,
         }
     }
@@ -160,9 +176,9 @@ impl Http2 {
         self.slot(id)?.as_mut()
     }
 
-    fn end(&mut self, id: u32, outcome: Outcome, ended: &mut Vec<Ended>) {
+    fn end(&mut self, id: u32, outcome: CallOutcome, ended: &mut Vec<EndedCall>) {
         let Some(stream) = self.slot(id).and_then(Option::take) else { return };
-        ended.push(Ended { planned: stream.times.planned, outcome });
+        ended.push(EndedCall { planned: stream.times.planned, outcome });
         self.open -= 1;
         while let Some(None) = self.streams.front() {
             self.streams.pop_front();
@@ -170,16 +186,16 @@ impl Http2 {
         }
     }
 
-    /// The server has ended the stream, with this `grpc-status`.
-    fn conclude(&mut self, id: u32, status: Option<u8>, out: &mut Vec<u8>, ended: &mut Vec<Ended>) {
+    /// Ends a call whose stream the server has closed with this `grpc-status`.
+    fn finish_call(&mut self, id: u32, status: Option<u8>, out: &mut Vec<u8>, ended: &mut Vec<EndedCall>) {
         let Some(stream) = self.stream(id) else { return };
         if stream.unsent.is_some() {
             frame(out, RST_STREAM, 0, id, &CANCEL.to_be_bytes());
         }
         let outcome = match (status, stream.answer) {
             (Some(0), Some(answer)) => answer,
-            (Some(0) | None, _) => Outcome::Failed(Failure::Unreadable),
-            (Some(code), _) => Outcome::Failed(Failure::Grpc(code)),
+            (Some(0) | None, _) => CallOutcome::Failed(CallError::Unreadable),
+            (Some(code), _) => CallOutcome::Failed(CallError::Grpc(code)),
         };
         self.end(id, outcome, ended);
     }
@@ -212,39 +228,39 @@ impl Http2 {
                 _ => {}
             }
         }
-        self.greeted = true;
+        self.got_settings = true;
         Some(())
     }
 
-    /// `None` if the frame is malformed.
-    fn on_frame(&mut self, head: &[u8], payload: &[u8], out: &mut Vec<u8>, ended: &mut Vec<Ended>) -> Option<()> {
-        let (kind, flags, id) = (head[3], head[4], first_word(&head[5..])?);
+    /// Handles one frame, and returns `None` if it is malformed.
+    fn on_frame(&mut self, head: &[u8], payload: &[u8], out: &mut Vec<u8>, ended: &mut Vec<EndedCall>) -> Option<()> {
+        let (kind, flags, id) = (head[3], head[4], read_u31(&head[5..])?);
         match kind {
             DATA => {
                 self.unacknowledged += payload.len() as u32;
                 self.on_data(id, unpadded(flags, payload)?)?;
                 if flags & END_STREAM != 0 {
-                    self.conclude(id, None, out, ended);
+                    self.finish_call(id, None, out, ended);
                 }
             }
             HEADERS | CONTINUATION => {
                 let mut fragment = payload;
                 if kind == HEADERS {
                     fragment = unpadded(flags, payload)?.get(if flags & PRIORITY == 0 { 0 } else { 5 }..)?;
-                    self.block.1 = flags & END_STREAM != 0;
+                    self.headers_end_stream = flags & END_STREAM != 0;
                 }
-                self.block.0.extend_from_slice(fragment);
+                self.header_block.extend_from_slice(fragment);
                 if flags & END_HEADERS == 0 {
-                    return (self.block.0.len() <= MAX_ANSWER_BYTES).then_some(());
+                    return (self.header_block.len() <= MAX_ANSWER_BYTES).then_some(());
                 }
-                let status = self.decoder.status(&self.block.0).ok()?;
-                self.block.0.clear();
-                if self.block.1 {
-                    self.conclude(id, status, out, ended);
+                let status = self.decoder.status(&self.header_block).ok()?;
+                self.header_block.clear();
+                if self.headers_end_stream {
+                    self.finish_call(id, status, out, ended);
                 }
             }
-            RST_STREAM if first_word(payload)? == REFUSED_STREAM => self.end(id, Outcome::Unseen, ended),
-            RST_STREAM => self.end(id, Outcome::Failed(Failure::Reset), ended),
+            RST_STREAM if read_u31(payload)? == REFUSED_STREAM => self.end(id, CallOutcome::Unprocessed, ended),
+            RST_STREAM => self.end(id, CallOutcome::Failed(CallError::Reset), ended),
             SETTINGS if flags & ACK == 0 => {
                 self.on_settings(payload)?;
                 frame(out, SETTINGS, ACK, 0, &[]);
@@ -252,15 +268,17 @@ impl Http2 {
             PING if flags & ACK == 0 => frame(out, PING, ACK, 0, payload),
             GOAWAY => {
                 self.closing = true;
-                let last_seen = first_word(payload)?;
+                let last_seen = read_u31(payload)?;
                 for id in (self.first_id..self.next_id()).step_by(2).filter(|&id| id > last_seen) {
-                    self.end(id, Outcome::Unseen, ended);
+                    self.end(id, CallOutcome::Unprocessed, ended);
                 }
             }
-            WINDOW_UPDATE if id == 0 => self.window += i64::from(first_word(payload)?),
+            WINDOW_UPDATE if id == 0 => self.window += i64::from(read_u31(payload)?),
             WINDOW_UPDATE => {
-                let more = i64::from(first_word(payload)?);
-                self.stream(id).into_iter().for_each(|stream| stream.window += more);
+                let more = i64::from(read_u31(payload)?);
+                if let Some(stream) = self.stream(id) {
+                    stream.window += more;
+                }
             }
             _ => {}
         }
@@ -284,7 +302,7 @@ impl Http2 {
 
 impl Protocol for Http2 {
     fn has_room(&self) -> bool {
-        self.greeted && !self.closing && self.open < self.max_streams && self.window > 0
+        self.got_settings && !self.closing && self.open < self.max_streams && self.window > 0
     }
 
     fn open_calls(&self) -> usize {
@@ -299,11 +317,11 @@ impl Protocol for Http2 {
         self.unlimited == Some(true)
     }
 
-    fn send(&mut self, request: &[u8], times: Times, out: &mut Vec<u8>) {
+    fn send(&mut self, request: &[u8], times: CallTimes, out: &mut Vec<u8>) {
         let (id, start) = (self.next_id(), out.len());
         frame(out, HEADERS, END_HEADERS, id, &[]);
         self.encoder.encode(out);
-        let length = (out.len() - start - FRAME_HEAD) as u16;
+        let length = (out.len() - start - FRAME_HEADER_BYTES) as u16;
         out[start + 1..start + 3].copy_from_slice(&length.to_be_bytes());
 
         let mut window = self.stream_window;
@@ -312,14 +330,14 @@ impl Protocol for Http2 {
         self.blocked.extend(unsent.is_some().then_some(id));
         self.streams.push_back(Some(Stream { times, unsent, window, partial: Vec::new(), answer: None }));
         self.open += 1;
-        self.closing |= id == LAST_STREAM;
+        self.closing |= id == MAX_STREAM_ID;
     }
 
-    fn receive(&mut self, input: &[u8], out: &mut Vec<u8>, ended: &mut Vec<Ended>) -> Option<usize> {
+    fn receive(&mut self, input: &[u8], out: &mut Vec<u8>, ended: &mut Vec<EndedCall>) -> Option<usize> {
         let mut rest = input;
-        while let Some((head, after)) = rest.split_first_chunk::<FRAME_HEAD>() {
+        while let Some((head, after)) = rest.split_first_chunk::<FRAME_HEADER_BYTES>() {
             let length = u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize;
-            if length > MAX_FRAME {
+            if length > MAX_FRAME_BYTES {
                 return None;
             }
             let Some((payload, after)) = after.split_at_checked(length) else { break };
@@ -333,10 +351,10 @@ impl Protocol for Http2 {
         Some(input.len() - rest.len())
     }
 
-    fn give_up(&mut self, sent_by: Instant, failure: Failure, out: &mut Vec<u8>, ended: &mut Vec<Ended>) {
+    fn fail_calls(&mut self, sent_by: Instant, failure: CallError, out: &mut Vec<u8>, ended: &mut Vec<EndedCall>) {
         while matches!(self.streams.front(), Some(Some(oldest)) if oldest.times.sent <= sent_by) {
             frame(out, RST_STREAM, 0, self.first_id, &CANCEL.to_be_bytes());
-            self.end(self.first_id, Outcome::Failed(failure), ended);
+            self.end(self.first_id, CallOutcome::Failed(failure), ended);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Frames that a server may send, but that the servers in the integration tests never do.
+//! Tests frames that a server may send, but that the servers in the integration tests never do.
 
 use super::*;
 
@@ -6,12 +6,12 @@ const ALLOWED: &[u8] = &[0, 0, 0, 0, 2, 0x08, 1];
 /// `grpc-status: 0` as a literal that enters the table.
 const STATUS_OK: &[u8] = b"\x40\x0bgrpc-status\x010";
 
-fn now() -> Times {
-    Times { planned: Instant::now(), sent: Instant::now() }
+fn now() -> CallTimes {
+    CallTimes { planned: Instant::now(), sent: Instant::now() }
 }
 
 /// Opens `calls` streams, and feeds the frames in byte by byte. Gives the outcomes and what was sent back.
-fn exchange(calls: usize, frames: &[(u8, u8, u32, &[u8])]) -> (Vec<Outcome>, Vec<u8>) {
+fn exchange(calls: usize, frames: &[(u8, u8, u32, &[u8])]) -> (Vec<CallOutcome>, Vec<u8>) {
     let mut http = Http2::new("test", Duration::from_secs(1), &mut Vec::new());
     (0..calls).for_each(|_| http.send(b"request", now(), &mut Vec::new()));
     let (mut wire, mut input, mut out, mut ended) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -33,7 +33,7 @@ fn padding_priority_and_continuation_change_nothing() {
         (HEADERS, END_STREAM, 1, &STATUS_OK[..4]),
         (CONTINUATION, END_HEADERS, 1, &STATUS_OK[4..]),
     ];
-    assert_eq!(exchange(1, frames).0, [Outcome::Allowed]);
+    assert_eq!(exchange(1, frames).0, [CallOutcome::Allowed]);
 }
 
 #[test]
@@ -47,8 +47,8 @@ fn only_a_message_with_status_zero_is_an_answer() {
         (DATA, 0, 7, ALLOWED),
         (HEADERS, last, 7, &[0x80 | 63]),
     ];
-    let [unreadable, unavailable] = [Failure::Unreadable, Failure::Grpc(14)].map(Outcome::Failed);
-    assert_eq!(exchange(4, frames).0, [unreadable, unreadable, unavailable, Outcome::Allowed]);
+    let [unreadable, unavailable] = [CallError::Unreadable, CallError::Grpc(14)].map(CallOutcome::Failed);
+    assert_eq!(exchange(4, frames).0, [unreadable, unreadable, unavailable, CallOutcome::Allowed]);
 }
 
 #[test]
@@ -58,7 +58,10 @@ fn calls_that_the_server_never_saw_can_go_again() {
         (GOAWAY, 0, 0, &[0, 0, 0, 5, 0, 0, 0, 0]),
         (RST_STREAM, 0, 1, &CANCEL.to_be_bytes()),
     ];
-    assert_eq!(exchange(4, frames).0, [Outcome::Unseen, Outcome::Unseen, Outcome::Failed(Failure::Reset)]);
+    assert_eq!(
+        exchange(4, frames).0,
+        [CallOutcome::Unprocessed, CallOutcome::Unprocessed, CallOutcome::Failed(CallError::Reset)]
+    );
 }
 
 #[test]
@@ -91,7 +94,7 @@ fn a_larger_initial_window_releases_what_was_held_back() {
         let (mut settings, mut out) = (Vec::new(), Vec::new());
         frame(&mut settings, SETTINGS, 0, 0, &[0, 4, 0, 0, 0, bytes]);
         http.receive(&settings, &mut out, &mut Vec::new());
-        out.split_off(FRAME_HEAD)
+        out.split_off(FRAME_HEADER_BYTES)
     };
     allow(&mut http, 3);
     let mut sent = Vec::new();

@@ -1,79 +1,22 @@
-//! The processes that are measured, and the load on them.
+//! Starts the processes that are measured, and reads their metrics.
 
-use std::ops::ControlFlow;
 use std::process::Command;
-use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, ensure};
 use tempfile::TempDir;
-use tidegate::load::{self, Api, DescriptorPattern, Distribution, Plan, Report, Traffic};
 
+use crate::Bench;
+use crate::loadgen::Report;
 use crate::support::{self, Process, RedisServer, http};
-use crate::{Bench, rules};
 
+/// The environment variables to give a tidegate.
 pub type Settings = Vec<(&'static str, String)>;
 
 pub const STORE_FAILURES: &str = "tidegate_store_failures_total";
 pub const REDIS_DECISIONS: &str = "tidegate_redis_decisions_total";
 pub const MEMORY_BUCKETS: &str = "tidegate_memory_buckets";
 const DECISIONS: &str = "tidegate_decisions_total";
-
-/// The usual load: two descriptors, 100,000 tenants with ten routes each, and 256 calls in flight.
-pub fn plan(address: &str, duration: Duration) -> Plan {
-    let traffic = Traffic {
-        api: Api::Grpc,
-        domain: rules::DOMAIN.into(),
-        descriptors: descriptors([DescriptorPattern::TENANT, DescriptorPattern::TENANT_AND_ROUTE]),
-        tenants: 100_000,
-        routes: 10,
-        distribution: Distribution::Uniform,
-        value_size: 0,
-        seed: rand::random(),
-    };
-    let timeout = Duration::from_secs(1);
-    Plan {
-        address: address.into(),
-        traffic,
-        rate: None,
-        in_flight: 256,
-        connections: 4,
-        duration,
-        calls: None,
-        timeout,
-    }
-}
-
-pub fn descriptors(patterns: impl IntoIterator<Item: AsRef<str>>) -> Vec<DescriptorPattern> {
-    patterns.into_iter().map(|pattern| pattern.as_ref().parse().expect("a valid pattern")).collect()
-}
-
-/// Calls go at their planned times, however many are unanswered.
-pub fn open_loop(plan: Plan, rate: u64) -> Plan {
-    Plan { rate: Some(rate), in_flight: 100_000, ..plan }
-}
-
-/// One call for each tenant.
-pub fn each_tenant_once(mut plan: Plan) -> Plan {
-    plan.traffic.distribution = Distribution::Sequential;
-    Plan { calls: Some(plan.traffic.tenants), duration: Duration::MAX, ..plan }
-}
-
-pub fn load(plan: &Plan) -> anyhow::Result<Report> {
-    Ok(load::run(plan, |_| ControlFlow::Continue(()))?)
-}
-
-pub fn ensure_answered(report: &Report) -> anyhow::Result<()> {
-    ensure!(report.errors() == 0, "calls failed: {:?}", report.summary().errors_by_cause);
-    ensure!(report.answered() > 0, "no call was made");
-    Ok(())
-}
-
-pub fn ensure_allowed(report: &Report) -> anyhow::Result<()> {
-    ensure_answered(report)?;
-    ensure!(report.refused == 0, "{} of {} calls were refused", report.refused, report.answered());
-    Ok(())
-}
 
 pub fn redis_number(redis: &RedisServer, field: &str) -> anyhow::Result<f64> {
     Ok(redis.info(field).with_context(|| format!("Redis reports no {field}"))?.parse()?)
@@ -88,7 +31,7 @@ pub fn start_floor(bench: &Bench) -> anyhow::Result<(Process, String)> {
     Ok((process, address.to_string()))
 }
 
-/// A tidegate on its default settings, but for those given.
+/// A running tidegate, on its default settings except for those given.
 pub struct Service {
     pub process: Process,
     pub grpc: String,
@@ -101,7 +44,7 @@ impl Service {
         Self::start_on(1, bench, rules, settings)
     }
 
-    /// It runs a thread for each core that it gets.
+    /// Starts it on this many cores. It runs one thread for each.
     pub fn start_on(cores: usize, bench: &Bench, rules: &str, settings: &[(&str, String)]) -> anyhow::Result<Service> {
         let folder = TempDir::new()?;
         fs::write(folder.path().join("rules.yaml"), rules)?;
@@ -130,15 +73,15 @@ impl Service {
         fs::rename(draft, self.rules.path().join("rules.yaml"))
     }
 
-    /// Each is summed over its labels.
+    /// Scrapes the named metrics, and sums each over its labels.
     pub fn metrics<const N: usize>(&self, names: [&str; N]) -> [f64; N] {
         let scrape = http::get(&format!("http://{}/metrics", self.http)).body;
         names.map(|name| support::metric(&scrape, name, &[]).unwrap_or(0.0))
     }
 
-    /// Runs `work`, and fails unless the store decided `buckets` buckets for each call that it reports. Also gives the
-    /// decisions that went to Redis.
-    pub fn audited(
+    /// Runs `work`, and fails unless the metrics show that the store decided `buckets` buckets for each call. It also
+    /// returns how many decisions went to Redis.
+    pub fn run_verified(
         &self,
         buckets: u64,
         work: impl FnOnce() -> anyhow::Result<Report>,

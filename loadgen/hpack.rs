@@ -1,4 +1,5 @@
-//! As much of HPACK (RFC 7541) as a gRPC client needs: the same headers out on every call, and `grpc-status` in.
+//! Implements as much of HPACK (RFC 7541) as this client needs. It sends the same headers on every call, and reads only
+//! `grpc-status`.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,12 +12,12 @@ const POST_HTTP: [u8; 2] = [0x83, 0x86];
 const GRPC_STATUS_HUFFMAN: &[u8] = &[0x9a, 0xca, 0xc8, 0xb2, 0x12, 0x34, 0xda, 0x8f];
 const UNKNOWN_STATUS: u8 = 2;
 
-/// Puts the headers in the server's table with the first call, as Envoy does, and refers to them afterwards.
+/// Adds the request headers to the dynamic table with the first call, as Envoy does, and sends their indexes after.
 pub struct Encoder {
     headers: [(&'static str, String); 5],
     table_bytes: usize,
     resized: bool,
-    stored: bool,
+    indexed: bool,
 }
 
 impl Encoder {
@@ -35,12 +36,12 @@ impl Encoder {
                 },
             ),
         ];
-        Encoder { headers, table_bytes: DEFAULT_TABLE_BYTES, resized: false, stored: false }
+        Encoder { headers, table_bytes: DEFAULT_TABLE_BYTES, resized: false, indexed: false }
     }
 
     pub fn limit_table(&mut self, bytes: usize) {
         if bytes < self.table_bytes {
-            (self.table_bytes, self.resized, self.stored) = (bytes, true, false);
+            (self.table_bytes, self.resized, self.indexed) = (bytes, true, false);
         }
     }
 
@@ -49,14 +50,14 @@ impl Encoder {
             put_integer(out, 0x20, 5, self.table_bytes);
         }
         out.extend_from_slice(&POST_HTTP);
-        if self.stored {
+        if self.indexed {
             out.extend((1..=self.headers.len()).rev().map(|age| 0x80 | (STATIC_ENTRIES + age) as u8));
             return;
         }
         let bytes: usize = self.headers.iter().map(|(name, value)| name.len() + value.len() + ENTRY_OVERHEAD).sum();
-        self.stored = bytes <= self.table_bytes;
+        self.indexed = bytes <= self.table_bytes;
         for (name, value) in &self.headers {
-            out.push(if self.stored { 0x40 } else { 0x00 });
+            out.push(if self.indexed { 0x40 } else { 0x00 });
             for text in [name, value.as_str()] {
                 put_integer(out, 0, 7, text.len());
                 out.extend_from_slice(text.as_bytes());
@@ -73,17 +74,19 @@ fn put_integer(out: &mut Vec<u8>, flags: u8, bits: u32, value: usize) {
     }
 }
 
-/// Follows the server's table, keeping of each entry only its `grpc-status`, if it is one. Indexes count from the
-/// newest entry, so evictions need not be followed.
+/// Mirrors the server's dynamic table, but keeps only the values of `grpc-status` entries. Indexes count from the
+/// newest entry, so evictions can be ignored.
 #[derive(Default)]
 pub struct Decoder {
     table: VecDeque<Option<u8>>,
 }
 
+/// The error for a header block that cannot be decoded.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;
 
-struct Text<'a> {
+/// A header name or value as it was sent.
+struct StringLiteral<'a> {
     huffman: bool,
     bytes: &'a [u8],
 }
@@ -135,14 +138,14 @@ fn integer(block: &mut &[u8], bits: u32) -> Result<usize, Malformed> {
     Ok(value.saturating_add(rest as usize))
 }
 
-fn text<'a>(block: &mut &'a [u8]) -> Result<Text<'a>, Malformed> {
+fn text<'a>(block: &mut &'a [u8]) -> Result<StringLiteral<'a>, Malformed> {
     let huffman = block.first().is_some_and(|first| first & 0x80 != 0);
     let length = integer(block, 7)?;
-    Ok(Text { huffman, bytes: block.split_off(..length).ok_or(Malformed)? })
+    Ok(StringLiteral { huffman, bytes: block.split_off(..length).ok_or(Malformed)? })
 }
 
-impl Text<'_> {
-    /// A number of one or two digits.
+impl StringLiteral<'_> {
+    /// Decodes a number of one or two digits, which covers every gRPC status.
     fn small_number(&self) -> Option<u8> {
         if !self.huffman {
             return str::from_utf8(self.bytes).ok()?.parse().ok();

@@ -1,13 +1,13 @@
-//! What became of the calls.
+//! Counts the results and latencies of a run.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-/// Why a call got no decision.
+/// Says why a call got no decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
-pub enum Failure {
+pub enum CallError {
     #[error("gRPC status {:?}", tonic::Code::from(i32::from(*.0)))]
     Grpc(u8),
     #[error("HTTP status {0}")]
@@ -30,12 +30,12 @@ pub struct Report {
     pub elapsed: Duration,
     pub allowed: u64,
     pub refused: u64,
-    /// Those of the allowed and refused that took longer than the timeout.
+    /// How many of the allowed and refused calls took longer than the timeout.
     pub late: u64,
-    pub failures: BTreeMap<Failure, u64>,
+    pub failures: BTreeMap<CallError, u64>,
     /// Whether the first gRPC answer named no limit, as when the domain or the descriptors match no rule.
     pub unlimited: bool,
-    /// Of the allowed and refused, in microseconds.
+    /// The latencies of the allowed and refused calls, in microseconds.
     latency: Histogram<u64>,
 }
 
@@ -76,7 +76,7 @@ impl Report {
         self.latency.saturating_record(latency.as_micros() as u64);
     }
 
-    pub(super) fn record_failures(&mut self, failure: Failure, count: u64) {
+    pub(super) fn record_failures(&mut self, failure: CallError, count: u64) {
         *self.failures.entry(failure).or_default() += count;
     }
 
@@ -92,7 +92,7 @@ impl Report {
         self.answered() + self.errors()
     }
 
-    /// Decisions a second; errors do not count.
+    /// Returns decisions a second. Calls that failed do not count.
     pub fn throughput(&self) -> f64 {
         self.answered() as f64 / self.elapsed.as_secs_f64().max(1e-9)
     }

@@ -1,19 +1,19 @@
-//! More than the service can take: whether its memory levels off, and how soon it is itself again.
+//! Sends more than the service can take, and measures whether its memory levels off and how soon it recovers.
 
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use tidegate::load::{self, DescriptorPattern, Plan, Report};
 
-use crate::drills::{ENVOY_TIMEOUT, await_recovery, recovery_cell, under_load};
+use crate::loadgen::{self, Report, Workload};
 use crate::machine::peak_bytes;
-use crate::output::{judged, line, megabytes, millis, whole};
-use crate::rig::{self, STORE_FAILURES, Service};
+use crate::output::{judged, line, megabytes, millis, with_commas};
+use crate::scenarios::{ENVOY_TIMEOUT, await_recovery, recovery_cell};
+use crate::service::{STORE_FAILURES, Service};
 use crate::support::RedisServer;
-use crate::{Bench, rules};
+use crate::{Bench, load, rules};
 
-/// Measurements that the overload lasts: a minute by default.
+/// The overload lasts this many times `--seconds`, which is a minute by default.
 const OVERLOAD_LENGTH: u32 = 40;
 
 type Measure = fn(&Bench) -> anyhow::Result<Vec<String>>;
@@ -38,45 +38,48 @@ pub fn run(bench: &Bench) {
         "recovery",
         "p99 then",
     ];
-    bench.tables.print("faults: strain", &columns, wanted.map(|(name, measure)| line(name, || measure(bench))));
+    bench.tables.print("faults: overload", &columns, wanted.map(|(name, measure)| line(name, || measure(bench))));
 }
 
 fn overload(bench: &Bench) -> anyhow::Result<Vec<String>> {
     let redis = RedisServer::start();
     let service = Service::start(bench, &rules::ordinary(), &[("REDIS_URL", redis.url())])?;
-    let plan = rig::plan(&service.grpc, bench.options.seconds);
-    rig::load(&plan)?;
-    let (capacity, _) = service.audited(2, || rig::load(&plan))?;
-    let duration = plan.duration * OVERLOAD_LENGTH;
-    let plan = rig::open_loop(Plan { duration, timeout: ENVOY_TIMEOUT, ..plan }, 3 * capacity.throughput() as u64);
-    let (_, cells) = strain(&service, &plan, |report| report.elapsed >= duration / 2)?;
+    let workload = load::standard(&service.grpc, bench.options.seconds);
+    load::run(&workload)?;
+    let (capacity, _) = service.run_verified(2, || load::run(&workload))?;
+    let duration = workload.duration * OVERLOAD_LENGTH;
+    let workload =
+        load::open_loop(Workload { duration, timeout: ENVOY_TIMEOUT, ..workload }, 3 * capacity.throughput() as u64);
+    let (_, cells) = run_and_watch_memory(&service, &workload, |report| report.elapsed >= duration / 2)?;
     Ok([cells, recover(bench, service)?].concat())
 }
 
+/// Sends millions of distinct values while Redis is down, so that the fallback store has to hold them.
 fn flood(bench: &Bench, rules: &str, cap: Option<u64>) -> anyhow::Result<Vec<String>> {
     let mut redis = RedisServer::start();
     let mut settings = vec![("REDIS_URL", redis.url())];
     settings.extend(cap.map(|cap| ("MEMORY_MAX_BUCKETS", cap.to_string())));
     let service = Service::start(bench, rules, &settings)?;
     redis.kill();
-    let mut plan = rig::plan(&service.grpc, Duration::MAX);
-    (plan.traffic.tenants, plan.traffic.descriptors) =
-        (bench.options.buckets, rig::descriptors([DescriptorPattern::TENANT]));
-    let (report, cells) =
-        strain(&service, &rig::each_tenant_once(plan), |report| report.calls() >= bench.options.buckets / 2)?;
-    rig::ensure_allowed(&report)?;
+    let mut workload = load::standard(&service.grpc, Duration::MAX);
+    (workload.traffic.tenants, workload.traffic.descriptors) =
+        (bench.options.buckets, load::descriptors([load::TENANT]));
+    let (report, cells) = run_and_watch_memory(&service, &load::each_tenant_once(workload), |report| {
+        report.calls() >= bench.options.buckets / 2
+    })?;
+    load::ensure_allowed(&report)?;
     ensure!(service.metrics([STORE_FAILURES]) == [report.answered() as f64], "not every call met the outage");
     redis.restart();
     Ok([cells, recover(bench, service)?].concat())
 }
 
-fn strain(
+fn run_and_watch_memory(
     service: &Service,
-    plan: &Plan,
+    workload: &Workload,
     past_half: impl Fn(&Report) -> bool,
 ) -> anyhow::Result<(Report, Vec<String>)> {
     let (pid, mut halfway) = (service.process.pid(), None);
-    let report = load::run(plan, |report| {
+    let report = loadgen::run(workload, |report| {
         if halfway.is_none() && past_half(report) {
             halfway = Some(peak_bytes(pid));
         }
@@ -84,11 +87,11 @@ fn strain(
     })?;
     let (halfway, end) = (halfway.unwrap_or_else(|| peak_bytes(pid))?, peak_bytes(pid)?);
     let cells = vec![
-        whole(report.calls() as f64),
-        whole(report.throughput()),
-        whole(service.metrics([STORE_FAILURES])[0]),
-        whole(report.late as f64),
-        whole(report.errors() as f64),
+        with_commas(report.calls() as f64),
+        with_commas(report.throughput()),
+        with_commas(service.metrics([STORE_FAILURES])[0]),
+        with_commas(report.late as f64),
+        with_commas(report.errors() as f64),
         megabytes(halfway),
         judged(megabytes(end), "within a tenth of that", end <= halfway * 1.1),
     ];
@@ -97,12 +100,12 @@ fn strain(
 
 fn recover(bench: &Bench, service: Service) -> anyhow::Result<Vec<String>> {
     let (since, services) = (Instant::now(), [service]);
-    let plan = rig::open_loop(rig::plan(&services[0].grpc, Duration::MAX), bench.options.rate);
-    let (reports, recovery) = under_load(&[plan], || {
+    let workload = load::open_loop(load::standard(&services[0].grpc, Duration::MAX), bench.options.rate);
+    let (reports, recovery) = load::run_during(&[workload], || {
         let recovery = await_recovery(&services, since);
         std::thread::sleep(bench.options.seconds);
         recovery
     })?;
-    rig::ensure_allowed(&reports[0])?;
+    load::ensure_allowed(&reports[0])?;
     Ok(vec![recovery_cell(recovery?), format!("{:.2} ms", millis(reports[0].latency(99.0)))])
 }

@@ -1,4 +1,4 @@
-//! What the calls ask. A request is encoded once; each call only rewrites the digits of its tenant and route.
+//! Generates the requests. A request is encoded once, and each call only rewrites the digits of its tenant and route.
 
 use std::str::FromStr;
 
@@ -11,10 +11,11 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::Zipf;
 use serde_json::json;
 
-use super::LoadError;
+use super::RunError;
 
 pub(super) const MAX_REQUEST_BYTES: usize = 64 << 20;
 
+/// The endpoint that the calls go to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Api {
     /// Envoy's RateLimitService
@@ -27,6 +28,7 @@ pub enum Api {
     Get,
 }
 
+/// How the calls are spread over the tenants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Distribution {
     /// Every tenant is as likely as any other
@@ -39,12 +41,11 @@ pub enum Distribution {
     Sequential,
 }
 
-/// `key=value,key=value`, where a value may hold `{tenant}`, `{route}` or `{address}`.
+/// A descriptor written as `key=value,key=value`, where a value may hold `{tenant}`, `{route}` or `{address}`.
 #[derive(Clone, Debug)]
 pub struct DescriptorPattern(Vec<(String, String)>);
 
 impl DescriptorPattern {
-    pub const TENANT: &str = "tenant=tenant-{tenant}";
     pub const TENANT_AND_ROUTE: &str = "tenant=tenant-{tenant},route=/orders/{route}";
 }
 
@@ -63,6 +64,7 @@ impl FromStr for DescriptorPattern {
     }
 }
 
+/// Describes the content of the requests.
 #[derive(Clone, Debug)]
 pub struct Traffic {
     pub api: Api,
@@ -71,7 +73,7 @@ pub struct Traffic {
     pub tenants: u64,
     pub routes: u64,
     pub distribution: Distribution,
-    /// Shorter values that vary are padded to this many bytes.
+    /// A value that holds a placeholder is padded to this many bytes.
     pub value_size: usize,
     pub seed: u64,
 }
@@ -94,7 +96,7 @@ impl Traffic {
         entries.map(|entries| entries.map(|(key, pattern)| (key.as_str(), value(pattern))).collect()).collect()
     }
 
-    /// A gRPC message with its prefix, or a whole HTTP/1.1 request.
+    /// Encodes one request, as a length-prefixed gRPC message or a whole HTTP/1.1 request.
     fn encode(&self, authority: &str, tenant: u64, route: u64) -> Vec<u8> {
         let descriptors = self.fill(tenant, route);
         let post = |path: &str, body: serde_json::Value| {
@@ -141,60 +143,62 @@ fn grpc_message(domain: &str, descriptors: Descriptors<'_>) -> Vec<u8> {
     [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat()
 }
 
-/// The digits of the highest of `count` numbers that start at 0.
+/// Returns how many digits the numbers from 0 to `count - 1` need.
 fn digits(count: u64) -> u32 {
     count.saturating_sub(1).max(1).ilog10() + 1
 }
 
-/// For each digit of a number, lowest first, where it stands in the request.
-struct Places(Vec<Vec<usize>>);
+/// For each digit of a number, least significant first, the offsets at which it appears in the encoded request.
+struct DigitOffsets(Vec<Vec<usize>>);
 
-impl Places {
-    /// Finds them, in any encoding, by what changes when one digit does.
-    fn find(count: u64, zero: &[u8], encode: impl Fn(u64) -> Vec<u8>) -> Places {
+impl DigitOffsets {
+    /// Finds the offsets in any encoding, by changing one digit at a time and comparing the result with `zero`.
+    fn find(count: u64, zero: &[u8], encode: impl Fn(u64) -> Vec<u8>) -> DigitOffsets {
         let changed = |other: Vec<u8>| (0..zero.len()).filter(|&at| zero[at] != other[at]).collect();
-        Places((0..digits(count)).map(|digit| changed(encode(10u64.pow(digit)))).collect())
+        DigitOffsets((0..digits(count)).map(|digit| changed(encode(10u64.pow(digit)))).collect())
     }
 
     fn write(&self, mut number: u64, request: &mut [u8]) {
-        for places in &self.0 {
-            places.iter().for_each(|&at| request[at] = b'0' + (number % 10) as u8);
+        for offsets in &self.0 {
+            for &at in offsets {
+                request[at] = b'0' + (number % 10) as u8;
+            }
             number /= 10;
         }
     }
 }
 
-/// An endless series of requests.
-pub(super) struct Requests {
+/// Produces an endless series of encoded requests.
+pub(super) struct RequestGenerator {
     request: Vec<u8>,
-    tenant_places: Places,
-    route_places: Places,
+    tenant_offsets: DigitOffsets,
+    route_offsets: DigitOffsets,
     tenants: u64,
     routes: u64,
     distribution: Distribution,
     zipf: Zipf<f64>,
     random: SmallRng,
-    made: u64,
+    generated: u64,
 }
 
-impl Requests {
-    pub fn new(traffic: &Traffic, authority: &str) -> Result<Requests, LoadError> {
+impl RequestGenerator {
+    pub fn new(traffic: &Traffic, authority: &str) -> Result<RequestGenerator, RunError> {
         let entries: usize = traffic.descriptors.iter().map(|descriptor| descriptor.0.len()).sum();
         if entries.saturating_mul(traffic.value_size) > MAX_REQUEST_BYTES {
-            return Err(LoadError::TooLarge);
+            return Err(RunError::TooLarge);
         }
         let (tenants, routes) = (traffic.tenants.max(1), traffic.routes.max(1));
         let request = traffic.encode(authority, 0, 0);
-        Ok(Requests {
-            tenant_places: Places::find(tenants, &request, |tenant| traffic.encode(authority, tenant, 0)),
-            route_places: Places::find(routes, &request, |route| traffic.encode(authority, 0, route)),
+        Ok(RequestGenerator {
+            tenant_offsets: DigitOffsets::find(tenants, &request, |tenant| traffic.encode(authority, tenant, 0)),
+            route_offsets: DigitOffsets::find(routes, &request, |route| traffic.encode(authority, 0, route)),
             request,
             tenants,
             routes,
             distribution: traffic.distribution,
             zipf: Zipf::new(tenants as f64, 1.0).expect("there is at least one tenant"),
             random: SmallRng::seed_from_u64(traffic.seed),
-            made: 0,
+            generated: 0,
         })
     }
 
@@ -203,11 +207,11 @@ impl Requests {
             Distribution::Uniform => self.random.random_range(0..self.tenants),
             Distribution::Zipf => self.random.sample(self.zipf) as u64 - 1,
             Distribution::Hot => 0,
-            Distribution::Sequential => self.made % self.tenants,
+            Distribution::Sequential => self.generated % self.tenants,
         };
-        self.made += 1;
-        self.tenant_places.write(tenant, &mut self.request);
-        self.route_places.write(self.random.random_range(0..self.routes), &mut self.request);
+        self.generated += 1;
+        self.tenant_offsets.write(tenant, &mut self.request);
+        self.route_offsets.write(self.random.random_range(0..self.routes), &mut self.request);
         &self.request
     }
 }
@@ -231,7 +235,7 @@ mod tests {
                 value_size: 200,
                 seed: 1,
             };
-            let mut requests = Requests::new(&traffic, "host:1").unwrap();
+            let mut requests = RequestGenerator::new(&traffic, "host:1").unwrap();
             for tenant in (0..1001).chain([0]) {
                 assert_eq!(requests.next(), traffic.encode("host:1", tenant, 0), "{api:?}, tenant {tenant}");
             }

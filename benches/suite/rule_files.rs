@@ -1,4 +1,4 @@
-//! How long large rule files take to check and to reload.
+//! Measures how long large rule files take to check and to reload.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::machine::peak_bytes;
 use crate::output::{judged, line, median, megabytes, millis};
-use crate::rig::Service;
+use crate::service::Service;
 use crate::support::{PATIENCE, http};
 use crate::{Bench, rules};
 
@@ -56,7 +56,7 @@ fn measure(bench: &Bench, count: usize) -> anyhow::Result<Vec<String>> {
     ])
 }
 
-/// How long it takes until that version decides, and the longest call until then.
+/// Returns how long it takes until that version of the rules decides calls, and the longest call until then.
 fn await_version(service: &Service, version: usize) -> anyhow::Result<(Duration, Duration)> {
     let (start, mut longest) = (Instant::now(), Duration::ZERO);
     loop {

@@ -1,4 +1,4 @@
-//! `tidegate bench`.
+//! The `tidegate bench` command turns its flags into a workload, runs it and prints the report.
 
 use std::io::{IsTerminal, Write};
 use std::ops::ControlFlow;
@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::value_parser;
+use tidegate::cli::table;
+use tidegate::settings::parse;
 
-use super::table;
-use crate::load::{self, Api, DescriptorPattern, Distribution, Plan, Report, Traffic};
-use crate::settings::parse;
+use super::{Api, DescriptorPattern, Distribution, Report, Traffic, Workload};
 
 const CLOSED_LOOP_IN_FLIGHT: usize = 256;
-/// An open loop should not wait for answers; this only bounds memory.
+/// An open loop should not wait for answers, so this limit only bounds memory.
 const OPEN_LOOP_IN_FLIGHT: usize = 100_000;
 const GRPC_CONNECTIONS: usize = 4;
 
+/// The flags of `tidegate bench`.
 #[derive(clap::Args)]
 pub struct BenchCommand {
     /// host:port or unix:PATH, in plaintext [default: 127.0.0.1:8081 for gRPC, else 127.0.0.1:8080]
@@ -93,11 +94,11 @@ fn address(text: &str) -> Result<String, &'static str> {
 }
 
 impl BenchCommand {
-    /// Fails if any call got no decision.
+    /// Runs the load. The exit code is a failure if any call got no decision.
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let json = self.json;
         let mut progress = Progress::default();
-        let report = load::run(&self.plan(), |report| {
+        let report = super::run(&self.workload(), |report| {
             progress.show(report);
             ControlFlow::Continue(())
         })?;
@@ -110,12 +111,12 @@ impl BenchCommand {
         Ok(if report.errors() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    fn plan(self) -> Plan {
+    fn workload(self) -> Workload {
         let Self { api, domain, descriptors, tenants, routes, distribution, value_size, seed, .. } = self;
         let in_flight = self.in_flight.unwrap_or(self.rate.map_or(CLOSED_LOOP_IN_FLIGHT, |_| OPEN_LOOP_IN_FLIGHT));
         let (port, connections) =
             if api == Api::Grpc { (8081, GRPC_CONNECTIONS) } else { (8080, CLOSED_LOOP_IN_FLIGHT) };
-        Plan {
+        Workload {
             address: self.address.unwrap_or_else(|| format!("127.0.0.1:{port}")),
             traffic: Traffic { api, domain, descriptors, tenants, routes, distribution, value_size, seed },
             rate: self.rate,
@@ -145,7 +146,7 @@ fn describe(report: &Report) -> String {
     table::render(&["throughput", &format!("{:.0} calls/s", report.throughput())], rows)
 }
 
-/// A line a second on standard error; a terminal keeps only the latest.
+/// Prints a progress line to standard error each second. On a terminal, each line replaces the last.
 #[derive(Default)]
 struct Progress {
     elapsed: Duration,
@@ -174,5 +175,15 @@ impl Progress {
         if std::io::stderr().is_terminal() {
             eprint!("\r\x1b[K");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Args;
+
+    #[test]
+    fn no_two_flags_collide() {
+        super::BenchCommand::augment_args(clap::Command::new("bench")).debug_assert();
     }
 }
