@@ -10,7 +10,8 @@ const ENTRIES: [Entry<'static>; 3] = [
     Entry { key: b"remote_address", value: b"::ffff:10.0.0.1" },
 ];
 
-libfuzzer_sys::fuzz_target!(|text: &str| {
+// libFuzzer's panic hook would abort on a parser panic that the loader catches. An uncaught one still aborts.
+libfuzzer_sys::fuzz_target!(init: drop(std::panic::take_hook()), |text: &str| {
     let rules = match RuleSet::parse(text) {
         Ok(rules) => rules,
         Err(error) => return assert!(!error.to_string().is_empty()),

@@ -1,4 +1,4 @@
-//! Who a rule is enforced for.
+//! Decides for which tenants a rule is enforced: all, none (shadow mode), or those in its canary.
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
@@ -9,21 +9,23 @@ use siphasher::sip::SipHasher24;
 
 use super::Entry;
 
-/// Every tenant has one of this many places; a canary takes the first so many.
-const PLACES: u64 = 1_000_000;
+/// Each tenant hashes to one of this many cohorts, and a canary covers the first `percent` of them.
+const COHORTS: u64 = 1_000_000;
 
+/// For which tenants a rule is enforced. For the others it is counted, but refuses nothing.
 #[derive(Clone, Debug)]
-pub(super) enum Gate {
+pub(super) enum Enforcement {
     Enforced,
     Shadow,
     Canary(Arc<Canary>),
 }
 
+/// A percentage of all tenants, plus some named ones.
 #[derive(Clone, Debug)]
 pub(super) struct Canary {
     pub percent: f64,
     pub tenants: BTreeSet<Vec<u8>>,
-    /// How many entries stand in for a missing tenant.
+    /// If a request has no tenant, this many of the descriptor's values are hashed instead.
     pub depth: usize,
 }
 
@@ -35,47 +37,47 @@ impl Canary {
     }
 }
 
-/// One descriptor's standing with the canaries of a domain. Costs nothing until one is met.
-pub(super) struct Caller<'a> {
+/// Tells which canaries a descriptor's tenant is in. It hashes the tenant only when a canary is met.
+pub(super) struct CanaryMembership<'a> {
     domain: &'a str,
     tenant_key: &'a str,
     entries: &'a [Entry<'a>],
     request_tenant: Option<&'a [u8]>,
-    tenant_place: OnceCell<u64>,
+    tenant_cohort: OnceCell<u64>,
 }
 
-impl<'a> Caller<'a> {
+impl<'a> CanaryMembership<'a> {
     pub fn new(domain: &'a super::Domain, entries: &'a [Entry<'a>], request_tenant: Option<&'a [u8]>) -> Self {
         let (domain, tenant_key) = (&domain.name, &domain.tenant_key);
-        Caller { domain, tenant_key, entries, request_tenant, tenant_place: OnceCell::new() }
+        CanaryMembership { domain, tenant_key, entries, request_tenant, tenant_cohort: OnceCell::new() }
     }
 
     #[inline]
-    pub fn is_held_to(&self, gate: &Gate) -> bool {
-        match gate {
-            Gate::Enforced => true,
-            Gate::Shadow => false,
-            Gate::Canary(canary) => self.is_chosen_by(canary),
+    pub fn is_enforced(&self, enforcement: &Enforcement) -> bool {
+        match enforcement {
+            Enforcement::Enforced => true,
+            Enforcement::Shadow => false,
+            Enforcement::Canary(canary) => self.is_in(canary),
         }
     }
 
-    pub fn is_chosen_by(&self, canary: &Canary) -> bool {
+    pub fn is_in(&self, canary: &Canary) -> bool {
         let own_tenant = self.entries.iter().find(|entry| entry.key == self.tenant_key.as_bytes());
-        let place = match own_tenant.map(|entry| entry.value).or(self.request_tenant) {
+        let cohort = match own_tenant.map(|entry| entry.value).or(self.request_tenant) {
             Some(tenant) if canary.tenants.contains(tenant) => return true,
-            Some(tenant) => *self.tenant_place.get_or_init(|| self.place([tenant])),
-            None => self.place(self.entries.iter().take(canary.depth).map(|entry| entry.value)),
+            Some(tenant) => *self.tenant_cohort.get_or_init(|| self.cohort([tenant])),
+            None => self.cohort(self.entries.iter().take(canary.depth).map(|entry| entry.value)),
         };
-        place < (canary.percent * (PLACES / 100) as f64).round() as u64
+        cohort < (canary.percent * (COHORTS / 100) as f64).round() as u64
     }
 
-    /// Replicas of different releases must agree on this, so neither the key nor the input may ever change.
-    fn place(&self, values: impl IntoIterator<Item = &'a [u8]>) -> u64 {
+    /// Replicas of different releases must agree on this, so neither the hash key nor its input may ever change.
+    fn cohort(&self, values: impl IntoIterator<Item = &'a [u8]>) -> u64 {
         let mut hasher = SipHasher24::new_with_key(b"tidegate canary.");
         for part in [self.domain.as_bytes()].into_iter().chain(values) {
             hasher.write(&(part.len() as u64).to_le_bytes());
             hasher.write(part);
         }
-        hasher.finish() % PLACES
+        hasher.finish() % COHORTS
     }
 }

@@ -1,16 +1,16 @@
-//! What one set of rules changes from another.
+//! Lists the differences between two rule sets, for `tidegate check --against`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::Serialize;
 
-use super::canary::Gate;
+use super::canary::Enforcement;
 use super::key::Template;
 use super::matcher::Matcher;
 use super::tree::Node;
 use super::{Domain, Entry, Origin, RuleSet};
 
-/// With only `after` it is an addition, and with only `before` a removal.
+/// One difference. With only `after` it is an addition, and with only `before` a removal.
 #[derive(Debug, Serialize)]
 pub struct Change {
     pub domain: String,
@@ -25,10 +25,10 @@ pub struct Change {
     pub origin: Origin,
 }
 
-/// One thing that a domain says.
-struct Fact<'r> {
+/// One comparable property of a domain, such as a setting, a rule or a listed value.
+struct Property<'r> {
     subject: String,
-    /// Tells apart the facts of one subject.
+    /// Tells apart the properties of one subject.
     aspect: String,
     text: String,
     origin: &'r Origin,
@@ -36,28 +36,30 @@ struct Fact<'r> {
 }
 
 impl RuleSet {
-    /// Layout, comments, and an order that decides nothing make no change.
+    /// Ignores layout, comments, and any reordering that does not affect matching.
     pub fn changes_from(&self, old: &RuleSet) -> Vec<Change> {
         let names: BTreeSet<_> = self.domains().iter().chain(old.domains()).map(|domain| &domain.name).collect();
         let mut changes = Vec::new();
         for name in names {
             let (old, new) = (old.domain(name.as_bytes()), self.domain(name.as_bytes()));
-            let facts_of = |domain, other| Option::map(domain, |domain| facts(domain, other)).unwrap_or_default();
-            compare(name, facts_of(old, new), facts_of(new, old), &mut changes);
+            let properties_of =
+                |domain, other| Option::map(domain, |domain| properties(domain, other)).unwrap_or_default();
+            compare(name, properties_of(old, new), properties_of(new, old), &mut changes);
         }
         changes
     }
 }
 
-fn compare(domain: &str, old: Vec<Fact<'_>>, new: Vec<Fact<'_>>, changes: &mut Vec<Change>) {
-    let mut unmatched: HashMap<_, _> = old.iter().map(|fact| ((&fact.subject, &fact.aspect), fact)).collect();
-    let change = |fact: &Fact<'_>, before: Option<&Fact<'_>>, after: Option<&Fact<'_>>| Change {
+fn compare(domain: &str, old: Vec<Property<'_>>, new: Vec<Property<'_>>, changes: &mut Vec<Change>) {
+    let mut unmatched: HashMap<_, _> =
+        old.iter().map(|property| ((&property.subject, &property.aspect), property)).collect();
+    let change = |property: &Property<'_>, before: Option<&Property<'_>>, after: Option<&Property<'_>>| Change {
         domain: domain.into(),
-        subject: fact.subject.clone(),
-        before: before.map(|fact| fact.text.clone()),
-        after: after.map(|fact| fact.text.clone()),
+        subject: property.subject.clone(),
+        before: before.map(|property| property.text.clone()),
+        after: after.map(|property| property.text.clone()),
         resets_usage: before.zip(after).is_some_and(|(before, after)| before.keys != after.keys),
-        origin: fact.origin.clone(),
+        origin: property.origin.clone(),
     };
     for after in &new {
         let before = unmatched.remove(&(&after.subject, &after.aspect));
@@ -65,12 +67,12 @@ fn compare(domain: &str, old: Vec<Fact<'_>>, new: Vec<Fact<'_>>, changes: &mut V
             changes.push(change(after, before, Some(after)));
         }
     }
-    let removed = old.iter().filter(|fact| unmatched.contains_key(&(&fact.subject, &fact.aspect)));
+    let removed = old.iter().filter(|property| unmatched.contains_key(&(&property.subject, &property.aspect)));
     changes.extend(removed.map(|before| change(before, Some(before), None)));
 }
 
-fn facts<'r>(domain: &'r Domain, other: Option<&Domain>) -> Vec<Fact<'r>> {
-    let fact = |subject: &str, aspect: &str, text: String, origin| Fact {
+fn properties<'r>(domain: &'r Domain, other: Option<&Domain>) -> Vec<Property<'r>> {
+    let property = |subject: &str, aspect: &str, text: String, origin| Property {
         subject: subject.into(),
         aspect: aspect.into(),
         text,
@@ -85,33 +87,39 @@ fn facts<'r>(domain: &'r Domain, other: Option<&Domain>) -> Vec<Fact<'r>> {
         ("route_key", Some(domain.route_key.clone())),
     ];
     let top = &domain.override_rule.origin;
-    let mut facts: Vec<_> =
-        settings.into_iter().filter_map(|(key, text)| Some(fact(key, "file", text?, top))).collect();
+    let mut properties: Vec<_> =
+        settings.into_iter().filter_map(|(key, text)| Some(property(key, "file", text?, top))).collect();
     for node in &domain.nodes {
-        let (id, step) = (node.id(), node.step());
+        let (id, selector) = (node.id(), node.selector());
         let settings = node_settings(node);
         if !settings.is_empty() {
-            facts.push(fact(&id, "node", settings.join(", ") + &rollout(&node.gate, domain), &step.origin));
+            properties.push(property(
+                &id,
+                "node",
+                settings.join(", ") + &rollout(&node.enforcement, domain),
+                &selector.origin,
+            ));
         }
         for member in members(node) {
-            let text = format!("matches {}", step.shown(&member));
-            facts.push(fact(&id, &text, text.clone(), &step.origin));
+            let text = format!("matches {}", selector.shown(&member));
+            properties.push(property(&id, &text, text.clone(), &selector.origin));
         }
         for rule in node.rules() {
             let name = rule.name.as_ref().filter(|_| rule.is_rate_limit).map(|name| format!(", named {name}"));
-            let text = rule.describe() + &name.unwrap_or_default() + &rollout(&rule.gate, domain);
-            facts.push(Fact { keys: Some(&rule.template), ..fact(&rule.id, "rule", text, &rule.origin) });
+            let text = rule.describe() + &name.unwrap_or_default() + &rollout(&rule.enforcement, domain);
+            properties.push(Property { keys: Some(&rule.template), ..property(&rule.id, "rule", text, &rule.origin) });
         }
     }
     for (node, previous) in file_order(domain, other) {
-        let text = previous.map_or("tried first".into(), |previous| format!("tried after {}", previous.step().label));
-        facts.push(fact(&node.id(), "order", text, &node.step().origin));
+        let text =
+            previous.map_or("tried first".into(), |previous| format!("tried after {}", previous.selector().label));
+        properties.push(property(&node.id(), "order", text, &node.selector().origin));
     }
-    facts
+    properties
 }
 
 fn node_settings(node: &Node) -> Vec<String> {
-    let step = node.step();
+    let selector = node.selector();
     let mut settings = node.settings();
     let flags = [
         ("exempt", node.limits.is_some() && node.limits().is_empty()),
@@ -120,9 +128,9 @@ fn node_settings(node: &Node) -> Vec<String> {
             node.limits.is_none() && node.rate_limit.is_none() && node.children.is_empty() && settings.is_empty(),
         ),
         ("unlimited", node.rate_limit.is_some() && node.window().is_none()),
-        ("redact", step.redact),
-        ("detailed_metric", step.detailed_metric),
-        ("value_to_metric", step.value_to_metric),
+        ("redact", selector.redact),
+        ("detailed_metric", selector.detailed_metric),
+        ("value_to_metric", selector.value_to_metric),
     ];
     settings.extend(flags.into_iter().filter(|(_, set)| *set).map(|(flag, _)| flag.to_owned()));
     if let Some(rate_limit) = &node.rate_limit {
@@ -133,11 +141,11 @@ fn node_settings(node: &Node) -> Vec<String> {
     settings
 }
 
-fn rollout(gate: &Gate, domain: &Domain) -> String {
-    match gate {
-        Gate::Enforced => String::new(),
-        Gate::Shadow => ", in shadow".into(),
-        Gate::Canary(canary) => {
+fn rollout(enforcement: &Enforcement, domain: &Domain) -> String {
+    match enforcement {
+        Enforcement::Enforced => String::new(),
+        Enforcement::Shadow => ", in shadow".into(),
+        Enforcement::Canary(canary) => {
             let key = domain.tenant_key.as_bytes();
             let tenants = canary.tenants.iter().map(|value| format!(" + {}", domain.shown(Entry { key, value })));
             format!(", enforced for {}%{}", canary.percent, tenants.collect::<String>())
@@ -146,7 +154,7 @@ fn rollout(gate: &Gate, domain: &Domain) -> String {
 }
 
 fn members(node: &Node) -> BTreeSet<String> {
-    match &node.step().matcher {
+    match &node.selector().matcher {
         Matcher::Values(values) => values.iter().cloned().collect(),
         Matcher::Cidr(networks) => networks.iter().map(ToString::to_string).collect(),
         _ => BTreeSet::new(),
@@ -155,14 +163,14 @@ fn members(node: &Node) -> BTreeSet<String> {
 
 /// Each wildcard or regex node that both domains have, with the one that is tried before it.
 fn file_order<'r>(domain: &'r Domain, other: Option<&Domain>) -> Vec<(&'r Node, Option<&'r Node>)> {
-    let is_regex = |node: &Node| matches!(node.step().matcher, Matcher::Regex(_));
-    let is_ordered = |node: &&Node| is_regex(node) || node.step().matcher.has_wildcard();
+    let is_regex = |node: &Node| matches!(node.selector().matcher, Matcher::Regex(_));
+    let is_ordered = |node: &&Node| is_regex(node) || node.selector().matcher.has_wildcard();
     let shared: HashSet<_> =
         other.into_iter().flat_map(|other| &other.nodes).filter(is_ordered).map(Node::id).collect();
     let mut last = BTreeMap::new();
     let with_previous = |node: &'r Node| {
-        let above: Vec<_> = node.path[..node.path.len() - 1].iter().map(|step| &step.label).collect();
-        (node, last.insert((above, &node.step().key, is_regex(node)), node))
+        let above: Vec<_> = node.path[..node.path.len() - 1].iter().map(|selector| &selector.label).collect();
+        (node, last.insert((above, &node.selector().key, is_regex(node)), node))
     };
     domain.nodes.iter().filter(is_ordered).filter(|node| shared.contains(&node.id())).map(with_previous).collect()
 }

@@ -5,11 +5,12 @@ use std::ops::ControlFlow;
 use bytes::BytesMut;
 use serde::Serialize;
 
-use super::canary::{Caller, Gate};
+use super::canary::{CanaryMembership, Enforcement};
 use super::matcher::Matcher;
 use super::tree::{Children, Node};
 use super::{Domain, Entry, Matches, Mode, Origin, Policy, Rule};
 
+/// What `tidegate explain` prints for one descriptor.
 #[derive(Serialize)]
 pub struct Explanation<'r> {
     pub domain: &'r str,
@@ -23,9 +24,10 @@ pub struct Explanation<'r> {
     pub names_slot: bool,
 }
 
+/// A node that matches one entry, and the effect that it has.
 #[derive(Serialize)]
 pub struct MatchedNode {
-    /// From 1.
+    /// The top level is 1.
     pub depth: usize,
     pub entry: String,
     pub matched_by: String,
@@ -34,6 +36,7 @@ pub struct MatchedNode {
     pub effects: Vec<String>,
 }
 
+/// A bucket that the descriptor is charged to.
 #[derive(Serialize)]
 pub struct ReachedBucket<'r> {
     pub rule: &'r str,
@@ -50,22 +53,22 @@ impl Domain {
     pub fn explain(&self, entries: &[Entry<'_>]) -> Explanation<'_> {
         let matches = self.lookup(entries, None);
         let entries = &entries[..entries.len() - usize::from(matches.names_slot)];
-        let mut tracer = Tracer { domain: self, entries, matches: &matches, nodes: Vec::new() };
-        tracer.descend(&self.children, 0);
+        let mut explainer = Explainer { domain: self, entries, matches: &matches, nodes: Vec::new() };
+        explainer.descend(&self.children, 0);
 
-        let buckets = matches.reached().map(|(rule, trial, cost)| ReachedBucket {
+        let buckets = matches.reached().map(|(rule, unenforced, cost)| ReachedBucket {
             rule: &rule.id,
             limit: rule.describe(),
-            enforced: !trial && !rule.shadow && self.mode == Mode::Enforce,
+            enforced: !unenforced && !rule.shadow && self.mode == Mode::Enforce,
             cost,
             origin: &rule.origin,
-            key: rule.key(entries, trial, &mut BytesMut::new()).to_string(),
+            key: rule.key(entries, unenforced, &mut BytesMut::new()).to_string(),
         });
         Explanation {
             domain: &self.name,
             version: self.version,
             mode: self.mode,
-            nodes: tracer.nodes,
+            nodes: explainer.nodes,
             buckets: buckets.collect(),
             on_failure: matches.on_failure,
             names_slot: matches.names_slot,
@@ -73,33 +76,33 @@ impl Domain {
     }
 }
 
-/// Visits all that matches, and reads what became of it from the real lookup's result.
-struct Tracer<'t, 'r> {
+/// Visits every matching node, and takes its effect from the result of the real lookup.
+struct Explainer<'t, 'r> {
     domain: &'t Domain,
     entries: &'t [Entry<'t>],
     matches: &'t Matches<'r>,
     nodes: Vec<MatchedNode>,
 }
 
-impl Tracer<'_, '_> {
+impl Explainer<'_, '_> {
     fn descend(&mut self, children: &Children, level: usize) {
         let Some(&entry) = self.entries.get(level) else { return };
         let Some(siblings) = children.get(entry.key) else { return };
         let _ = siblings.index.find(entry.value, |id| {
             let node = &self.domain.nodes[id];
-            let step = node.step();
+            let selector = node.selector();
             self.nodes.push(MatchedNode {
                 depth: level + 1,
-                entry: format!("{}={}", step.key, self.domain.shown(entry)),
-                matched_by: match &step.matcher {
+                entry: format!("{}={}", selector.key, self.domain.shown(entry)),
+                matched_by: match &selector.matcher {
                     Matcher::Any => "any value".into(),
-                    Matcher::Value(_) if step.matcher.exact().is_some() => "exact value".into(),
-                    Matcher::Value(pattern) => format!("wildcard {}", step.shown(pattern)),
+                    Matcher::Value(_) if selector.matcher.exact().is_some() => "exact value".into(),
+                    Matcher::Value(pattern) => format!("wildcard {}", selector.shown(pattern)),
                     Matcher::Values(_) => "one of values".into(),
-                    Matcher::Regex(pattern) => format!("regex {}", step.shown(pattern)),
+                    Matcher::Regex(pattern) => format!("regex {}", selector.shown(pattern)),
                     Matcher::Cidr(_) => "cidr".into(),
                 },
-                origin: step.origin.clone(),
+                origin: selector.origin.clone(),
                 effects: self.limit_effects(node).into_iter().chain(self.setting_effects(node)).collect(),
             });
             self.descend(&node.children, level + 1);
@@ -133,12 +136,12 @@ impl Tracer<'_, '_> {
     }
 
     fn setting_effects(&self, node: &Node) -> Vec<String> {
-        let caller = Caller::new(self.domain, self.entries, None);
-        let limit_gates = node.limits().iter().map(|rule| &rule.gate);
+        let membership = CanaryMembership::new(self.domain, self.entries, None);
+        let of_limits = node.limits().iter().map(|rule| &rule.enforcement);
         let mut effects = node.settings();
-        for gate in limit_gates.chain([&node.gate]) {
-            if let Gate::Canary(canary) = gate {
-                let verdict = if caller.is_chosen_by(canary) { "chosen" } else { "not chosen" };
+        for enforcement in of_limits.chain([&node.enforcement]) {
+            if let Enforcement::Canary(canary) = enforcement {
+                let verdict = if membership.is_in(canary) { "chosen" } else { "not chosen" };
                 effects.push(format!("{verdict} by the {}% canary", canary.percent));
             }
         }

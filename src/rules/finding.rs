@@ -1,4 +1,4 @@
-//! Errors and warnings about rule files, each with its place and a way out.
+//! Errors and warnings about rules, each with its position and a hint.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -9,19 +9,21 @@ use serde::ser::SerializeStruct;
 /// Findings of one severity past this many are only counted.
 const MAX_FINDINGS: usize = 1000;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Where something was written: a file and a line, or the name of a resource.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Origin {
     pub file: Arc<PathBuf>,
-    /// From 1; 0 stands for the whole file.
+    /// Counts from 1, and is 0 for the whole file.
     pub line: usize,
 }
 
 impl Origin {
-    pub(super) fn whole(file: &Path) -> Origin {
+    /// A whole file, or a resource with this name.
+    pub fn whole(file: &Path) -> Origin {
         Origin { file: Arc::new(file.into()), line: 0 }
     }
 
-    pub(super) fn at(&self, line: usize) -> Origin {
+    pub fn at(&self, line: usize) -> Origin {
         Origin { file: self.file.clone(), line }
     }
 }
@@ -44,6 +46,7 @@ impl serde::Serialize for Origin {
     }
 }
 
+/// An error stops a load, and a warning does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -51,6 +54,7 @@ pub enum Severity {
     Warning,
 }
 
+/// One error or warning.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub struct Finding {
     #[serde(flatten)]
@@ -70,10 +74,10 @@ impl fmt::Display for Finding {
     }
 }
 
-/// Every fault of one load; `Display` gives them all, each with file, line and hint.
+/// All the errors of one load. `Display` lists each with its file, line and hint.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct LoadError {
-    /// By file and line.
+    /// Sorted by file and line.
     pub errors: Vec<Finding>,
     /// How many more there were.
     pub omitted: usize,
@@ -97,7 +101,7 @@ impl fmt::Display for LoadError {
 
 /// Gathers what a load finds, so that one run reports everything.
 #[derive(Default)]
-pub(super) struct Findings {
+pub struct Findings {
     errors: Vec<Finding>,
     warnings: Vec<Finding>,
     error_count: usize,
@@ -123,7 +127,7 @@ impl Findings {
 
     /// The warnings, if there was no error.
     pub fn finish(self) -> Result<Vec<Finding>, LoadError> {
-        // A fault inside an anchor is met again at each alias.
+        // An error inside an anchor is found again at each alias.
         let distinct = |mut findings: Vec<Finding>| {
             findings.sort();
             findings.dedup();
@@ -140,7 +144,7 @@ fn finding(origin: Origin, severity: Severity, message: &str, hint: &str) -> Fin
     Finding { origin, severity, message: one_line(message), hint: one_line(hint) }
 }
 
-/// Messages quote the file, which may hold anything.
+/// Shortens a message and removes control characters, since it may quote anything from the file.
 fn one_line(text: &str) -> String {
     const MAX_CHARACTERS: usize = 400;
     let mut characters = text.chars().map(|character| if character.is_control() { ' ' } else { character });

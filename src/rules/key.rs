@@ -1,4 +1,4 @@
-//! Bucket keys: `PREFIXrl:{TENANT}:DOMAIN:key=value:LIMIT`.
+//! Builds bucket keys, which have the form `PREFIXrl:{TENANT}:DOMAIN:key=value:LIMIT`.
 //!
 //! Every separator is escaped inside the parts, so two buckets never share a key.
 
@@ -15,8 +15,8 @@ use crate::bucket::{Algorithm, Key, Limit, Period};
 
 const MAX_PLAIN_BYTES: usize = 64;
 const MAX_REMEMBERED_BYTES: usize = 64 << 10;
-/// Ends the key of a trial that would otherwise touch another limit's bucket.
-pub(super) const TRIAL_SUFFIX: &str = "!shadow";
+/// Ends the key of an unenforced rule that would otherwise charge another limit's bucket.
+pub(super) const SHADOW_SUFFIX: &str = "!shadow";
 /// Stands for an empty tenant or entry key. No escaped text is a lone `%`.
 const EMPTY: &str = "%";
 
@@ -38,7 +38,7 @@ pub(super) fn hashed(value: &[u8]) -> String {
     text
 }
 
-/// A value as it stands in a key.
+/// A value as it is written in a key: escaped, or hashed if it is long or redacted.
 pub(super) fn part(value: &[u8], redact: bool) -> String {
     let mut text = String::new();
     write_part(value, redact, |piece| text.push_str(piece));
@@ -56,7 +56,7 @@ fn write_part(value: &[u8], redact: bool, mut write: impl FnMut(&str)) {
 
 fn write_hash(value: &[u8], write: &mut impl FnMut(&str)) {
     thread_local! {
-        /// The last two values and their hashes, newest first: a tenant stands in every key of its request.
+        /// The last two values and their hashes, newest first: the same tenant is in every key of a request.
         static RECENT: RefCell<[(Vec<u8>, String); 2]> = RefCell::default();
     }
     if value.is_empty() || value.len() > MAX_REMEMBERED_BYTES {
@@ -103,7 +103,7 @@ pub(super) struct Segment<'a> {
     /// Its position in the descriptor.
     pub entry: usize,
     pub key: &'a [u8],
-    /// What stands for every value under `share_threshold`, escaped.
+    /// The text that replaces every value under `share_threshold`, escaped.
     pub shared: Option<&'a str>,
     pub redact: bool,
 }
@@ -115,18 +115,20 @@ pub(super) struct KeySpace {
     tenant_key: String,
 }
 
-/// A key with holes for a descriptor's values.
+/// A key with placeholders for a descriptor's values.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Template {
     text: String,
-    holes: SmallVec<[Hole; 2]>,
+    placeholders: SmallVec<[Placeholder; 2]>,
 }
 
+/// Where in a [`Template`] the value of one entry goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Hole {
+struct Placeholder {
     offset: usize,
     entry: usize,
     redact: bool,
+    /// Whether the value is the whole Redis Cluster hash tag, which must not be empty.
     is_tag: bool,
 }
 
@@ -137,12 +139,12 @@ impl KeySpace {
     }
 
     pub fn template(&self, segments: &[Segment<'_>], limit: &str) -> Template {
-        let mut key = Template { text: String::with_capacity(64), holes: SmallVec::new() };
+        let mut key = Template { text: String::with_capacity(64), placeholders: SmallVec::new() };
         key.text.extend([&self.prefix, "{"]);
         let tenant = segments.iter().position(|segment| segment.key == self.tenant_key.as_bytes());
         match tenant.map(|position| &segments[position]) {
             Some(tenant) if tenant.shared.is_some() => key.push_segment(tenant),
-            Some(tenant) => key.push_hole(tenant, true),
+            Some(tenant) => key.push_placeholder(tenant, true),
             None if segments.is_empty() => key.text.push('='),
             None => {
                 for segment in segments {
@@ -174,12 +176,12 @@ impl Template {
     pub fn fill(&self, entries: &[Entry<'_>], suffix: Option<&str>, arena: &mut BytesMut) -> Key {
         let text = self.text.as_bytes();
         let mut written = 0;
-        for hole in &self.holes {
-            arena.extend_from_slice(&text[written..hole.offset]);
-            written = hole.offset;
-            match entries[hole.entry].value {
-                [] if hole.is_tag && !hole.redact => arena.extend_from_slice(EMPTY.as_bytes()),
-                value => write_part(value, hole.redact, |piece| arena.extend_from_slice(piece.as_bytes())),
+        for placeholder in &self.placeholders {
+            arena.extend_from_slice(&text[written..placeholder.offset]);
+            written = placeholder.offset;
+            match entries[placeholder.entry].value {
+                [] if placeholder.is_tag && !placeholder.redact => arena.extend_from_slice(EMPTY.as_bytes()),
+                value => write_part(value, placeholder.redact, |piece| arena.extend_from_slice(piece.as_bytes())),
             }
         }
         arena.extend_from_slice(&text[written..]);
@@ -192,15 +194,15 @@ impl Template {
     /// The same text for any two templates that can give the same key.
     pub fn outline(&self) -> String {
         let mut outline = self.text.clone();
-        for hole in &self.holes {
-            let _ = write!(outline, " {}", hole.offset);
+        for placeholder in &self.placeholders {
+            let _ = write!(outline, " {}", placeholder.offset);
         }
         outline
     }
 
-    /// The positions of the entries whose values fill the holes.
+    /// The positions of the entries whose values fill the placeholders.
     pub fn entries(&self) -> impl Iterator<Item = usize> {
-        self.holes.iter().map(|hole| hole.entry)
+        self.placeholders.iter().map(|placeholder| placeholder.entry)
     }
 
     fn push_name(&mut self, segment: &Segment<'_>) {
@@ -216,12 +218,17 @@ impl Template {
             Some(pattern) => self.text.extend(["~", pattern]),
             None => {
                 self.text.push('=');
-                self.push_hole(segment, false);
+                self.push_placeholder(segment, false);
             }
         }
     }
 
-    fn push_hole(&mut self, segment: &Segment<'_>, is_tag: bool) {
-        self.holes.push(Hole { offset: self.text.len(), entry: segment.entry, redact: segment.redact, is_tag });
+    fn push_placeholder(&mut self, segment: &Segment<'_>, is_tag: bool) {
+        self.placeholders.push(Placeholder {
+            offset: self.text.len(),
+            entry: segment.entry,
+            redact: segment.redact,
+            is_tag,
+        });
     }
 }

@@ -1,41 +1,42 @@
-//! The walk from a descriptor to its limits.
+//! Finds the limits that apply to a descriptor.
 //!
-//! One depth-first walk, most specific sibling first, answers everything. `limits`, `cost` and `on_failure` go to the
-//! first node met at each level that has them. `rate_limit` is only found along the first choice at every level.
+//! One depth-first walk, most specific sibling first, finds everything. At each level, `limits`, `cost` and
+//! `on_failure` come from the first matching node that has them. A `rate_limit` is found only by following the first
+//! matching node at every level, as in envoyproxy/ratelimit.
 
 use std::ops::ControlFlow;
 
 use smallvec::SmallVec;
 
-use super::canary::{Caller, Gate};
-use super::tree::{Children, Depths, MAX_DEPTH, Node, Presence};
+use super::canary::{CanaryMembership, Enforcement};
+use super::tree::{Children, LevelSets, MAX_DEPTH, Node, VisibleTo};
 use super::{Domain, Entry, Policy, RateLimit, Rule};
 use crate::bucket::Algorithm;
 
 const SLOT_KEY: &[u8] = b"slot";
 
-/// What one descriptor reaches.
+/// The rules and settings that apply to one descriptor.
 #[derive(Default)]
 pub struct Matches<'r> {
-    /// As envoyproxy/ratelimit would match; a shadow one is here too.
+    /// The one that envoyproxy/ratelimit would match. It may be in shadow mode.
     pub rate_limit: Option<&'r RateLimit>,
-    /// A canary `rate_limit` that this tenant is not yet chosen for: evaluated in addition, and never shown.
+    /// A canary `rate_limit` that is not enforced for this tenant. It is counted too, but never shown to the client.
     pub trial_rate_limit: Option<&'r Rule>,
-    /// Shallowest first.
+    /// The enforced `limits`, from the top level down.
     pub enforced: SmallVec<[&'r Rule; 4]>,
     /// Shadow `limits`, and canary ones that this tenant is not yet chosen for.
     pub shadow: SmallVec<[&'r Rule; 2]>,
     pub cost: u64,
-    /// The cost were everything enforced.
+    /// The cost if every shadow and canary rule were enforced.
     pub shadow_cost: u64,
-    /// The deepest node's, else the file's.
+    /// The policy of the deepest node that has one, or else the domain's.
     pub on_failure: Option<Policy>,
-    /// Whether the last entry names a concurrency slot, and so took no part.
+    /// Whether the last entry names a concurrency slot, and so was not matched.
     pub names_slot: bool,
 }
 
 impl<'r> Matches<'r> {
-    /// Each rule with a bucket, whether that bucket is on trial, and what one hit costs there.
+    /// Each rule with a bucket, whether it is unenforced for this tenant, and what one hit costs there.
     pub fn reached(&self) -> impl Iterator<Item = (&'r Rule, bool, u64)> {
         (self.enforced.iter().map(|&rule| (rule, false, self.cost)))
             .chain(self.rate_limit.and_then(|rate_limit| Some((rate_limit.rule.as_ref()?, false, 1))))
@@ -65,88 +66,98 @@ impl Domain {
         let last = if entries.len() <= MAX_DEPTH { 1 << (entries.len() - 1) } else { 0 };
         // Levels that the descriptor does not reach need no search.
         let beyond = !up_to(entries.len().min(MAX_DEPTH) - 1);
-        let settled = Depths { limits: beyond, cost: beyond, on_failure: beyond, rate_limit: 0 };
-        let caller = Caller::new(self, entries, request_tenant);
-        let mut walk =
-            Walk { nodes: &self.nodes, entries, caller, last, settled, trial: settled, matches: &mut matches };
-        walk.descend(&self.children, 0, Choice { enforced: true, trial: self.has_canary_rate_limit });
+        let settled = LevelSets { limits: beyond, cost: beyond, on_failure: beyond, rate_limit: 0 };
+        let membership = CanaryMembership::new(self, entries, request_tenant);
+        let mut walk = Walk {
+            nodes: &self.nodes,
+            entries,
+            membership,
+            last,
+            settled,
+            settled_in_shadow: settled,
+            matches: &mut matches,
+        };
+        walk.descend(&self.children, 0, OnPath { enforced: true, in_canary: self.has_canary_rate_limit });
         matches
     }
 }
 
+/// The state of one lookup.
 struct Walk<'r, 'w> {
     nodes: &'r [Node],
     entries: &'w [Entry<'w>],
-    caller: Caller<'w>,
+    membership: CanaryMembership<'w>,
     /// The bit of the level where the descriptor ends.
     last: u32,
-    /// The levels that an earlier node has answered for.
-    settled: Depths,
-    /// The same, were everything enforced. It always includes `settled`.
-    trial: Depths,
+    /// The levels whose settings a more specific node has already supplied.
+    settled: LevelSets,
+    /// The same if every shadow and canary rule were enforced. It always includes `settled`.
+    settled_in_shadow: LevelSets,
     matches: &'w mut Matches<'r>,
 }
 
-/// Whether a node is on the path that leads to the `rate_limit`, now and were the caller chosen by every canary.
+/// Whether a node is on the path to the `rate_limit`: for this tenant, and for a tenant that is in every canary.
 #[derive(Clone, Copy)]
-struct Choice {
+struct OnPath {
     enforced: bool,
-    trial: bool,
+    in_canary: bool,
 }
 
-impl Choice {
+impl OnPath {
     fn any(self) -> bool {
-        self.enforced || self.trial
+        self.enforced || self.in_canary
     }
 }
 
 impl<'r> Walk<'r, '_> {
-    fn descend(&mut self, children: &'r Children, level: usize, mut open: Choice) {
+    fn descend(&mut self, children: &'r Children, level: usize, mut open: OnPath) {
         let entry = self.entries[level];
         let Some(siblings) = children.get(entry.key) else { return };
-        if siblings.offers.rate_limit & self.last == 0 {
-            open = Choice { enforced: false, trial: false };
+        if siblings.levels_with_settings.rate_limit & self.last == 0 {
+            open = OnPath { enforced: false, in_canary: false };
         }
-        if !open.any() && !siblings.offers.adds_to(&self.settled) {
+        if !open.any() && !siblings.levels_with_settings.adds_to(&self.settled) {
             return;
         }
         let _ = siblings.index.find(entry.value, |id| {
             let node = &self.nodes[id];
-            let choice = self.choose(node, &mut open);
+            let on_path = self.choose(node, &mut open);
             self.take_from(node, level);
             if level + 1 == self.entries.len() {
-                self.take_rate_limit(node, choice);
-            } else if !node.children.is_empty() && (choice.any() || node.offers.adds_to(&self.settled)) {
-                self.descend(&node.children, level + 1, choice);
+                self.take_rate_limit(node, on_path);
+            } else if !node.children.is_empty() && (on_path.any() || node.levels_with_settings.adds_to(&self.settled)) {
+                self.descend(&node.children, level + 1, on_path);
             }
-            match open.any() || siblings.offers.adds_to(&self.settled) {
+            match open.any() || siblings.levels_with_settings.adds_to(&self.settled) {
                 true => ControlFlow::Continue(()),
                 false => ControlFlow::Break(()),
             }
         });
     }
 
-    /// Gives `node` those of the `open` choices that see it.
+    /// Puts `node` on each path that is still `open` at this level and can match it, and closes those paths.
     #[inline]
-    fn choose(&self, node: &Node, open: &mut Choice) -> Choice {
-        let choice = match &node.presence {
-            Presence::Everyone => *open,
-            Presence::Chosen(canaries) => Choice {
-                enforced: open.enforced && canaries.iter().any(|canary| self.caller.is_chosen_by(canary)),
-                trial: open.trial && !canaries.is_empty(),
+    fn choose(&self, node: &Node, open: &mut OnPath) -> OnPath {
+        let on_path = match &node.visible_to {
+            VisibleTo::Everyone => *open,
+            VisibleTo::Chosen(canaries) => OnPath {
+                enforced: open.enforced && canaries.iter().any(|canary| self.membership.is_in(canary)),
+                in_canary: open.in_canary && !canaries.is_empty(),
             },
         };
-        *open = Choice { enforced: open.enforced && !choice.enforced, trial: open.trial && !choice.trial };
-        choice
+        *open =
+            OnPath { enforced: open.enforced && !on_path.enforced, in_canary: open.in_canary && !on_path.in_canary };
+        on_path
     }
 
     #[inline]
-    fn take_rate_limit(&mut self, node: &'r Node, choice: Choice) {
+    fn take_rate_limit(&mut self, node: &'r Node, on_path: OnPath) {
         let Some(rate_limit) = node.rate_limit.as_deref() else { return };
-        let on_trial = matches!(node.gate, Gate::Canary(_)) && !self.caller.is_held_to(&node.gate);
-        if on_trial && choice.trial {
+        let is_unenforced =
+            matches!(node.enforcement, Enforcement::Canary(_)) && !self.membership.is_enforced(&node.enforcement);
+        if is_unenforced && on_path.in_canary {
             self.matches.trial_rate_limit = rate_limit.rule.as_ref();
-        } else if !on_trial && choice.enforced {
+        } else if !is_unenforced && on_path.enforced {
             self.matches.rate_limit = Some(rate_limit);
         }
     }
@@ -157,32 +168,35 @@ impl<'r> Walk<'r, '_> {
         if let Some(limits) = node.limits.as_deref()
             && self.settled.limits & bit == 0
         {
-            let mut speaks = limits.is_empty() && self.caller.is_held_to(&node.gate);
+            let mut is_enforced = limits.is_empty() && self.membership.is_enforced(&node.enforcement);
             for rule in limits {
-                if self.caller.is_held_to(&rule.gate) {
-                    speaks = true;
+                if self.membership.is_enforced(&rule.enforcement) {
+                    is_enforced = true;
                     insert_by_depth(&mut self.matches.enforced, rule);
-                } else if self.trial.limits & bit == 0 {
+                } else if self.settled_in_shadow.limits & bit == 0 {
                     insert_by_depth(&mut self.matches.shadow, rule);
                 }
             }
-            self.trial.limits |= bit;
-            if speaks {
+            self.settled_in_shadow.limits |= bit;
+            if is_enforced {
                 self.settled.limits |= bit;
             }
         }
         // The deepest cost and policy win, so they settle every level above too.
         if let Some(cost) = node.cost {
-            if self.trial.cost & bit == 0 {
+            if self.settled_in_shadow.cost & bit == 0 {
                 self.matches.shadow_cost = cost;
-                self.trial.cost |= up_to(level);
+                self.settled_in_shadow.cost |= up_to(level);
             }
-            if self.settled.cost & bit == 0 && self.caller.is_held_to(&node.gate) {
+            if self.settled.cost & bit == 0 && self.membership.is_enforced(&node.enforcement) {
                 self.matches.cost = cost;
                 self.settled.cost |= up_to(level);
             }
         }
-        if node.on_failure.is_some() && self.settled.on_failure & bit == 0 && self.caller.is_held_to(&node.gate) {
+        if node.on_failure.is_some()
+            && self.settled.on_failure & bit == 0
+            && self.membership.is_enforced(&node.enforcement)
+        {
             self.matches.on_failure = node.on_failure;
             self.settled.on_failure |= up_to(level);
         }

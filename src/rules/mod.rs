@@ -1,36 +1,41 @@
-//! Rule files: loading, matching, and the keys that matched rules give.
+//! Loads rules, matches descriptors against them, and builds the keys of the matched buckets.
 //!
-//! `files` finds the text, `format` reads it, and `compile` makes an immutable `tree` of it, which `lookup` walks for
-//! each descriptor. `reload` does it all again when the files change.
+//! A `source` produces the plain `model`; for files, `yaml` parses the text and `format` reads it. `validate` checks
+//! the model, and `compile` turns it into an immutable `tree`, which `lookup` walks for each descriptor. `live` holds
+//! the rule set in force.
 
 mod canary;
 mod compile;
 mod diff;
 mod explain;
-mod files;
 mod finding;
 mod format;
+mod go_names;
 mod key;
+mod live;
 mod lookup;
 mod matcher;
+pub mod model;
 mod period;
-mod reload;
 mod rule;
 mod set;
 mod settings;
+mod source;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod validate;
+pub mod yaml;
 
 use std::fmt;
 
 pub use diff::Change;
 pub use explain::{Explanation, MatchedNode, ReachedBucket};
-pub use finding::{Finding, LoadError, Origin, Severity};
-pub use format::json_schema;
+pub use finding::{Finding, Findings, LoadError, Origin, Severity};
+pub use live::{LiveRules, ReloadReport};
 pub use lookup::Matches;
+pub use model::json_schema;
 pub use period::UNITS;
-pub use reload::{LiveRules, ReloadReport};
 pub use rule::{RateLimit, Rule};
 pub use set::{Domain, RuleSet};
 pub use settings::{Capabilities, RuleSettings};
@@ -78,6 +83,22 @@ pub enum Policy {
     Deny,
     /// gRPC UNAVAILABLE, so that Envoy's failure_mode_deny decides
     Error,
+}
+
+impl Mode {
+    /// Each mode as rule files spell it.
+    pub const NAMES: [(&str, Mode); 3] = [("enforce", Mode::Enforce), ("shadow", Mode::Shadow), ("off", Mode::Off)];
+}
+
+impl Policy {
+    /// Each policy as rule files spell it.
+    pub const NAMES: [(&str, Policy); 5] = [
+        ("local", Policy::Local),
+        ("share", Policy::Share),
+        ("allow", Policy::Allow),
+        ("deny", Policy::Deny),
+        ("error", Policy::Error),
+    ];
 }
 
 impl fmt::Display for Mode {

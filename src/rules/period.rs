@@ -1,4 +1,4 @@
-//! Periods as rule files, keys and messages spell them.
+//! Parses and prints the periods in rule files, keys and messages.
 
 use crate::bucket::Period;
 
@@ -19,6 +19,13 @@ pub const UNITS: [(&str, Period); 7] = [
     ("year", Period::Months(12)),
 ];
 
+pub(super) fn is_supported(period: Period) -> bool {
+    match period {
+        Period::Micros(micros) => (MILLISECOND..=366 * DAY).contains(&micros),
+        Period::Months(months) => (1..=12).contains(&months),
+    }
+}
+
 /// Reads `s`, `15min` or `2 hours`.
 pub(super) fn parse(text: &str) -> Result<Period, &'static str> {
     const RANGE: &str = "a period runs from 1ms to a year";
@@ -29,14 +36,9 @@ pub(super) fn parse(text: &str) -> Result<Period, &'static str> {
     if unit == "M" {
         return Err("`M` could be minutes or months: write `min` or `month`");
     }
-    let micros = |each: u64| {
-        let micros = times.checked_mul(each).filter(|micros| (MILLISECOND..=366 * DAY).contains(micros));
-        micros.map(Period::Micros).ok_or(RANGE)
-    };
-    let months = |each: u64| match times.saturating_mul(each) {
-        months @ 1..=12 => Ok(Period::Months(months as u8)),
-        _ => Err(RANGE),
-    };
+    let supported = |period: Option<Period>| period.filter(|&period| is_supported(period)).ok_or(RANGE);
+    let micros = |each: u64| supported(times.checked_mul(each).map(Period::Micros));
+    let months = |each: u64| supported(times.saturating_mul(each).try_into().ok().map(Period::Months));
     match unit.to_ascii_lowercase().as_str() {
         "ms" | "millisecond" | "milliseconds" => micros(MILLISECOND),
         "s" | "sec" | "secs" | "second" | "seconds" => micros(SECOND),

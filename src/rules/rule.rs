@@ -4,18 +4,15 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::BytesMut;
 
-use super::canary::Gate;
-use super::key::{self, TRIAL_SUFFIX, Template};
-use super::tree::Step;
+use super::canary::Enforcement;
+use super::key::{SHADOW_SUFFIX, Template};
+use super::tree::Selector;
 use super::{Entry, Origin, period};
 use crate::bucket::{Algorithm, Key, Limit};
 
-/// A longer value is hashed in a stat path.
-const MAX_STAT_VALUE_BYTES: usize = 256;
-
 /// One limit of a rule file: an item of `limits`, or a `rate_limit`.
 pub struct Rule {
-    /// From 0, dense in its [`RuleSet`](super::RuleSet).
+    /// Numbers the rules of a [`RuleSet`](super::RuleSet) from 0, with no gaps.
     pub index: usize,
     /// Unique in the domain, the same after a reload, and free of request values.
     pub id: String,
@@ -30,11 +27,11 @@ pub struct Rule {
     /// `enforce.percent`, if it is a canary.
     pub canary_percent: Option<f64>,
     pub(super) is_rate_limit: bool,
-    pub(super) gate: Gate,
-    pub(super) path: Arc<[Arc<Step>]>,
+    pub(super) enforcement: Enforcement,
+    pub(super) path: Arc<[Arc<Selector>]>,
     pub(super) template: Template,
-    /// Whether a trial needs a bucket of its own, because the one that it will have is in use.
-    pub(super) trial_apart: bool,
+    /// While unenforced, it uses a `!shadow` key, because another rule uses the real one.
+    pub(super) needs_shadow_key: bool,
     pub(super) stat_path: OnceLock<Vec<String>>,
 }
 
@@ -49,7 +46,13 @@ pub struct RateLimit {
 
 impl Rule {
     /// An enforced rule with no name and no options.
-    pub(super) fn plain(id: String, origin: Origin, limit: Limit, path: Arc<[Arc<Step>]>, template: Template) -> Rule {
+    pub(super) fn plain(
+        id: String,
+        origin: Origin,
+        limit: Limit,
+        path: Arc<[Arc<Selector>]>,
+        template: Template,
+    ) -> Rule {
         Rule {
             index: 0,
             id,
@@ -61,24 +64,28 @@ impl Rule {
             shadow: false,
             canary_percent: None,
             is_rate_limit: false,
-            gate: Gate::Enforced,
+            enforcement: Enforcement::Enforced,
             path,
             template,
-            trial_apart: false,
+            needs_shadow_key: false,
             stat_path: OnceLock::new(),
         }
     }
 
-    /// The bucket that `entries` reach under this rule, split off `arena`. `trial` says that it came from
-    /// `Matches::shadow` or `Matches::trial_rate_limit`.
+    /// The bucket that `entries` reach under this rule, split off `arena`. `unenforced` says that it came
+    /// from `Matches::shadow` or `Matches::trial_rate_limit`.
     #[inline]
-    pub fn key(&self, entries: &[Entry<'_>], trial: bool, arena: &mut BytesMut) -> Key {
-        self.template.fill(entries, (self.trial_apart && (trial || self.shadow)).then_some(TRIAL_SUFFIX), arena)
+    pub fn key(&self, entries: &[Entry<'_>], unenforced: bool, arena: &mut BytesMut) -> Key {
+        self.template.fill(
+            entries,
+            (self.needs_shadow_key && (unenforced || self.shadow)).then_some(SHADOW_SUFFIX),
+            arena,
+        )
     }
 
-    /// Whether it is in shadow for anyone.
-    pub(super) fn is_trial(&self) -> bool {
-        !matches!(self.gate, Gate::Enforced)
+    /// Whether it is a shadow or canary rule, and so unenforced for at least some tenants.
+    pub(super) fn is_shadow_or_canary(&self) -> bool {
+        !matches!(self.enforcement, Enforcement::Enforced)
     }
 
     /// How many of a descriptor's entries lead to this rule.
@@ -101,28 +108,5 @@ impl Rule {
             [(self.limit.allows_debt(), ", charge after"), (self.lease, ", lease"), (self.global, ", global")];
         text.extend(options.into_iter().filter_map(|(set, word)| set.then_some(word)));
         text
-    }
-
-    /// envoyproxy/ratelimit's stat path, one `key` or `key_value` a level, with no request value in it.
-    pub fn stat_path(&self) -> &[String] {
-        self.stat_path.get_or_init(|| self.path.iter().map(|step| step.stat_name()).collect())
-    }
-
-    /// The stat path with request values, if `detailed_metric` or `value_to_metric` asks for them. Honours `redact`.
-    pub fn detailed_stat_path(&self, entries: &[Entry<'_>]) -> Option<Vec<String>> {
-        let everywhere = self.path.last()?.detailed_metric;
-        let has_value = |step: &Step| (everywhere || step.value_to_metric) && step.shared.is_none();
-        if !self.path.iter().any(|step| has_value(step)) {
-            return None;
-        }
-        let level = |(step, entry): (&Arc<Step>, &Entry<'_>)| match entry.value {
-            _ if !has_value(step) => step.stat_name(),
-            [] => step.key.clone(),
-            value if step.redact || value.len() > MAX_STAT_VALUE_BYTES => {
-                format!("{}_{}", step.key, key::hashed(value))
-            }
-            value => format!("{}_{}", step.key, String::from_utf8_lossy(value)),
-        };
-        Some(self.path.iter().zip(entries).map(level).collect())
     }
 }

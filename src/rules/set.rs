@@ -1,23 +1,19 @@
-//! One load of the rule files, and its domains.
+//! A compiled set of rules, and its domains.
 
 use std::borrow::Cow;
-use std::fmt::Write;
-use std::path::Path;
 
 use bytes::BytesMut;
 use smallvec::SmallVec;
 
-use super::canary::Gate;
-use super::files::{Location, Source};
 use super::finding::Findings;
-use super::format::{self, Manifests};
 use super::key::{self, KeySpace, Segment};
 use super::matcher::Table;
+use super::model::DomainConfig;
 use super::tree::{Children, Node};
-use super::{Capabilities, Entry, Finding, LoadError, Mode, Origin, Policy, Rule, RuleSettings, compile, period};
+use super::{Capabilities, Entry, Finding, LoadError, Mode, Policy, Rule, RuleSettings, compile, period, validate};
 use crate::bucket::{Algorithm, Key, Limit, Period};
 
-/// One immutable load of all the files.
+/// The compiled rules of every domain. It never changes: a reload builds a new one.
 pub struct RuleSet {
     domains: Vec<Domain>,
     by_name: Table<usize>,
@@ -25,8 +21,9 @@ pub struct RuleSet {
     warnings: Vec<Finding>,
 }
 
+/// The compiled rules and settings of one domain.
 pub struct Domain {
-    /// From 0, dense in its [`RuleSet`].
+    /// Its position in [`RuleSet::domains`].
     pub index: usize,
     pub name: String,
     pub version: u64,
@@ -35,7 +32,7 @@ pub struct Domain {
     pub mode: Mode,
     pub tenant_key: String,
     pub route_key: String,
-    /// Stands for descriptors that bring their own limit; its `limit` is not used.
+    /// The rule reported for descriptors that carry a limit override. Its `limit` is not used.
     pub override_rule: Rule,
     pub(super) on_failure: Option<Policy>,
     pub(super) nodes: Vec<Node>,
@@ -48,32 +45,23 @@ pub struct Domain {
 }
 
 impl RuleSet {
-    /// Loads for review, away from the service: with every capability, and from ConfigMap manifests too.
-    pub fn review(settings: &RuleSettings) -> Result<RuleSet, LoadError> {
-        let location = settings.location();
-        let sources = location.read()?;
-        if sources.is_empty() {
-            return Err(no_files(&location));
-        }
-        RuleSet::build(&sources, settings, Capabilities::ALL, Manifests::Open)
+    /// A set with no domains.
+    pub fn empty(settings: &RuleSettings) -> RuleSet {
+        let key_prefix = key::prefix(&settings.cache_key_prefix);
+        RuleSet { domains: Vec::new(), by_name: Table::default(), key_prefix, warnings: Vec::new() }
     }
 
-    /// One file's text with default settings and every capability.
-    pub fn parse(text: &str) -> Result<RuleSet, LoadError> {
-        let source = Source { path: Path::new("rules.yaml").into(), bytes: text.into() };
-        RuleSet::build(&[source], &RuleSettings::default(), Capabilities::ALL, Manifests::Refuse)
-    }
-
-    pub(super) fn build(
-        sources: &[Source],
+    /// Validates and compiles rules from any source. `findings` holds what the source found while it read them, so
+    /// that all errors are reported together.
+    pub fn compile(
+        mut configs: Vec<DomainConfig>,
         settings: &RuleSettings,
         capabilities: Capabilities,
-        manifests: Manifests,
+        mut findings: Findings,
     ) -> Result<RuleSet, LoadError> {
-        let mut findings = Findings::default();
-        let files = format::read(sources, capabilities, manifests, &mut findings);
+        validate::domains(&mut configs, capabilities, &mut findings);
         let key_prefix = key::prefix(&settings.cache_key_prefix);
-        let mut domains = compile::domains(files, settings, &key_prefix, &mut findings);
+        let mut domains = compile::domains(configs, settings, &key_prefix, &mut findings);
         let warnings = findings.finish()?;
         let mut rule_count = 0;
         for (index, domain) in domains.iter_mut().enumerate() {
@@ -115,53 +103,19 @@ impl RuleSet {
         &self.key_prefix
     }
 
-    /// What loads, but is probably not meant.
+    /// Rules that loaded, but probably do not do what their author meant.
     pub fn warnings(&self) -> &[Finding] {
         &self.warnings
     }
-
-    /// The text of `/rlconfig`.
-    pub fn dump(&self) -> String {
-        let mut text = String::new();
-        for (domain, node) in self.domains.iter().flat_map(|domain| domain.nodes.iter().map(move |node| (domain, node)))
-        {
-            let path = node.path.iter().fold(domain.name.clone(), |path, step| path + "." + &step.stat_name());
-            if let Some(rate_limit) = &node.rate_limit {
-                let limit = node.window().map(|rule| rule.limit);
-                let unit =
-                    period::UNITS.iter().find(|(_, unit)| Some(unit.micros()) == limit.map(|l| l.period().micros()));
-                let _ = writeln!(
-                    text,
-                    "{path}: unit={} requests_per_unit={}, shadow_mode: {}, quota_mode: {}",
-                    unit.map_or("unknown", |(name, _)| name).to_ascii_uppercase(),
-                    limit.map_or(0, |limit| limit.count()),
-                    matches!(node.gate, Gate::Shadow),
-                    rate_limit.quota,
-                );
-            }
-            for rule in node.limits() {
-                let _ = writeln!(text, "{path}: {}, shadow_mode: {}", rule.describe(), rule.shadow);
-            }
-        }
-        text
-    }
-}
-
-pub(super) fn no_files(location: &Location) -> LoadError {
-    LoadError::one(
-        Origin::whole(&location.path),
-        "the folder has no rule files",
-        "hidden and backup files are not read",
-    )
 }
 
 impl Domain {
-    /// Every rule, `override_rule` excepted, in file order.
+    /// Every rule but `override_rule`, in file order.
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
         self.nodes.iter().flat_map(Node::rules)
     }
 
-    /// The limit and key of a descriptor's own `limit`; `unit` has months as `Period::Months`.
+    /// The limit and key for a descriptor's limit override. `unit` is one of [`UNITS`](super::UNITS).
     pub fn override_bucket(
         &self,
         entries: &[Entry<'_>],

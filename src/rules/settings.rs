@@ -4,12 +4,9 @@ use std::path::PathBuf;
 
 use clap::ArgAction::Set;
 
-use super::files::Location;
 use crate::settings::parse;
 
-const DEFAULT_FOLDER: &str = "config";
-const DEFAULT_RUNTIME_ROOT: &str = "/srv/runtime_data/current";
-
+// The settings of the rule loader. A doc comment here would become the help text of each command.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Rules")]
 pub struct RuleSettings {
@@ -64,25 +61,7 @@ impl Default for RuleSettings {
     }
 }
 
-impl RuleSettings {
-    pub(super) fn location(&self) -> Location {
-        let parts = [&self.runtime_root, &self.runtime_subdirectory, &self.runtime_appdirectory].map(Option::as_deref);
-        match (&self.rules, parts) {
-            (Some(path), _) => Location { path: path.clone(), with_namesakes: false },
-            (None, [None, None, None | Some("")]) => Location { path: DEFAULT_FOLDER.into(), with_namesakes: false },
-            (None, [root, subdirectory, folder]) => {
-                // Go joins a part that starts with a slash, where `push` would start afresh.
-                let below =
-                    [subdirectory.unwrap_or(""), folder.unwrap_or(DEFAULT_FOLDER)].map(|part| part.trim_matches('/'));
-                let mut path = PathBuf::from(root.unwrap_or(DEFAULT_RUNTIME_ROOT));
-                path.extend(below);
-                Location { path, with_namesakes: self.runtime_watch_root && !below[1].is_empty() }
-            }
-        }
-    }
-}
-
-/// What the rest of the configuration offers to rules.
+/// The features that the service is configured for, and that rules may therefore use.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
     /// Without it, `scope: global` is a load error.

@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::ops::BitOrAssign;
 use std::sync::Arc;
 
-use super::canary::{Canary, Gate};
+use super::canary::{Canary, Enforcement};
 use super::key::{self, Segment};
 use super::matcher::{Matcher, Table, ValueIndex};
 use super::{Origin, Policy, RateLimit, Rule};
 
-/// Levels of nested `descriptors`: one bit each in [`Depths`].
+/// The most levels of nested `descriptors`. Each has one bit in [`LevelSets`].
 pub(super) const MAX_DEPTH: usize = u32::BITS as usize;
 
 /// A position in `Domain::nodes`, which are in file order.
@@ -17,18 +17,18 @@ pub(super) type NodeId = usize;
 
 /// One item of `descriptors`.
 pub(super) struct Node {
-    /// From the top level down to this node's own step.
-    pub path: Arc<[Arc<Step>]>,
-    /// Governs `cost`, `on_failure`, `rate_limit` and an empty `limits`; each limit has its own.
-    pub gate: Gate,
+    /// The selectors from the top level down to this node's own.
+    pub path: Arc<[Arc<Selector>]>,
+    /// Applies to `cost`, `on_failure`, `rate_limit` and an empty `limits`. Each limit has its own.
+    pub enforcement: Enforcement,
     pub limits: Option<Box<[Rule]>>,
     pub rate_limit: Option<Box<RateLimit>>,
     pub cost: Option<u64>,
     pub on_failure: Option<Policy>,
     pub children: Children,
-    /// What this node and those below it offer.
-    pub offers: Depths,
-    pub presence: Presence,
+    /// The levels at which this node or one below it has each setting.
+    pub levels_with_settings: LevelSets,
+    pub visible_to: VisibleTo,
 }
 
 /// The nodes for the next entry, by its key.
@@ -37,34 +37,35 @@ pub(super) type Children = Table<Siblings>;
 /// Nodes that have one parent and one key.
 pub(super) struct Siblings {
     pub index: ValueIndex,
-    pub offers: Depths,
+    pub levels_with_settings: LevelSets,
 }
 
-/// For each thing that a lookup seeks, a bit for each level, the top one lowest.
+/// A set of levels for each setting that a lookup searches for. Bit 0 is the top level.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Depths {
+pub(super) struct LevelSets {
     pub limits: u32,
     pub cost: u32,
     pub on_failure: u32,
     pub rate_limit: u32,
 }
 
-/// For whom the search for a `rate_limit` sees a node. One that only holds trials must not hide its siblings.
+/// Which tenants can match a node in a `rate_limit` lookup. A node with only unenforced rules is skipped, so that it
+/// does not hide its siblings.
 #[derive(Clone)]
-pub(super) enum Presence {
+pub(super) enum VisibleTo {
     Everyone,
-    /// Those chosen by any of these, which have different depths.
+    /// The tenants in any of these canaries. There is at most one canary for each depth.
     Chosen(Vec<Canary>),
 }
 
 /// How a node matches its entry, and what the entry adds to keys and stat names.
-pub(super) struct Step {
+pub(super) struct Selector {
     pub origin: Origin,
     pub key: String,
     pub matcher: Matcher,
     /// Names the node among its siblings.
     pub label: String,
-    /// Under `share_threshold`, what stands for the value in keys.
+    /// Under `share_threshold`, the text that replaces the value in keys.
     pub shared: Option<String>,
     pub keyed: bool,
     pub redact: bool,
@@ -73,22 +74,22 @@ pub(super) struct Step {
 }
 
 impl Node {
-    pub fn step(&self) -> &Step {
+    pub fn selector(&self) -> &Selector {
         &self.path[self.path.len() - 1]
     }
 
     /// Unique in the domain.
     pub fn id(&self) -> String {
-        self.path.iter().map(|step| step.label.as_str()).collect::<Vec<_>>().join(":")
+        self.path.iter().map(|selector| selector.label.as_str()).collect::<Vec<_>>().join(":")
     }
 
-    /// What it says of cost, failure and keys, in words.
+    /// Describes its cost, failure policy and key options, for `explain` and `check`.
     pub fn settings(&self) -> Vec<String> {
         let settings = [
             self.cost.map(|cost| format!("cost {cost}")),
             self.on_failure.map(|policy| format!("on_failure {policy}")),
-            self.step().shared.as_ref().map(|_| "values share a bucket".into()),
-            (!self.step().keyed).then(|| "not keyed".into()),
+            self.selector().shared.as_ref().map(|_| "values share a bucket".into()),
+            (!self.selector().keyed).then(|| "not keyed".into()),
         ];
         settings.into_iter().flatten().collect()
     }
@@ -97,6 +98,7 @@ impl Node {
         self.limits.as_deref().unwrap_or_default()
     }
 
+    /// The rule of its `rate_limit`, unless that is unlimited.
     pub fn window(&self) -> Option<&Rule> {
         self.rate_limit.as_ref()?.rule.as_ref()
     }
@@ -111,16 +113,16 @@ impl Node {
     }
 }
 
-impl Depths {
+impl LevelSets {
     /// Whether this has limits, a cost or a policy at a level that `settled` lacks.
     #[inline]
-    pub fn adds_to(&self, settled: &Depths) -> bool {
+    pub fn adds_to(&self, settled: &LevelSets) -> bool {
         self.limits & !settled.limits | self.cost & !settled.cost | self.on_failure & !settled.on_failure != 0
     }
 }
 
-impl BitOrAssign for Depths {
-    fn bitor_assign(&mut self, other: Depths) {
+impl BitOrAssign for LevelSets {
+    fn bitor_assign(&mut self, other: LevelSets) {
         self.limits |= other.limits;
         self.cost |= other.cost;
         self.on_failure |= other.on_failure;
@@ -128,26 +130,26 @@ impl BitOrAssign for Depths {
     }
 }
 
-impl Presence {
-    pub const NOBODY: Presence = Presence::Chosen(Vec::new());
+impl VisibleTo {
+    pub const NOBODY: VisibleTo = VisibleTo::Chosen(Vec::new());
 
-    pub fn admit(&mut self, gate: &Gate) {
-        match gate {
-            Gate::Enforced => *self = Presence::Everyone,
-            Gate::Shadow => {}
-            Gate::Canary(canary) => self.admit_chosen(canary),
+    pub fn add(&mut self, enforcement: &Enforcement) {
+        match enforcement {
+            Enforcement::Enforced => *self = VisibleTo::Everyone,
+            Enforcement::Shadow => {}
+            Enforcement::Canary(canary) => self.add_chosen(canary),
         }
     }
 
-    pub fn include(&mut self, other: &Presence) {
+    pub fn include(&mut self, other: &VisibleTo) {
         match other {
-            Presence::Everyone => *self = Presence::Everyone,
-            Presence::Chosen(canaries) => canaries.iter().for_each(|canary| self.admit_chosen(canary)),
+            VisibleTo::Everyone => *self = VisibleTo::Everyone,
+            VisibleTo::Chosen(canaries) => canaries.iter().for_each(|canary| self.add_chosen(canary)),
         }
     }
 
-    fn admit_chosen(&mut self, canary: &Canary) {
-        if let Presence::Chosen(canaries) = self {
+    fn add_chosen(&mut self, canary: &Canary) {
+        if let VisibleTo::Chosen(canaries) = self {
             match canaries.iter_mut().find(|known| known.depth == canary.depth) {
                 Some(known) => known.include(canary),
                 None => canaries.push(canary.clone()),
@@ -156,22 +158,15 @@ impl Presence {
     }
 }
 
-impl Step {
-    /// What this step adds to a key, if it is the `entry`th of its path.
+impl Selector {
+    /// What this adds to a key when it matches the descriptor entry at index `entry`.
     pub fn segment(&self, entry: usize) -> Option<Segment<'_>> {
         let (key, shared) = (self.key.as_bytes(), self.shared.as_deref());
         self.keyed.then_some(Segment { entry, key, shared, redact: self.redact })
     }
 
-    /// Text of this step's matcher as it may be shown.
+    /// Hashes text from the matcher for display, if the key is redacted.
     pub fn shown<'a>(&self, text: &'a str) -> Cow<'a, str> {
         if self.redact { key::hashed(text.as_bytes()).into() } else { text.into() }
-    }
-
-    pub fn stat_name(&self) -> String {
-        match self.matcher.first() {
-            Some(value) => format!("{}_{}", self.key, self.shown(&value)),
-            None => self.key.clone(),
-        }
     }
 }

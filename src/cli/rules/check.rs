@@ -1,4 +1,4 @@
-//! `tidegate check`.
+//! `tidegate check` validates rule files, and compares them with older ones.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -71,6 +71,7 @@ impl Check {
     }
 }
 
+/// The changes from the old rules, or why those do not load.
 type Comparison = Result<Vec<Change>, LoadError>;
 
 fn print_json(rules: &RuleSet, comparison: Option<&Comparison>) {

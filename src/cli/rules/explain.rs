@@ -1,4 +1,4 @@
-//! `tidegate explain`.
+//! `tidegate explain` shows which rules one descriptor matches.
 
 use std::process::ExitCode;
 

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use crate::bucket::{Algorithm, Limit};
-use crate::rules::canary::{Canary, Gate};
+use crate::rules::canary::{Canary, Enforcement};
 use crate::rules::finding::Findings;
-use crate::rules::format::{Descriptor, Enforce, LimitItem, RateLimitBlock, RuleFile};
-use crate::rules::key::{self, KeySpace, TRIAL_SUFFIX};
+use crate::rules::key::{self, KeySpace, SHADOW_SUFFIX};
 use crate::rules::matcher::{Matcher, RegexCache, Table, ValueIndex};
-use crate::rules::tree::{Children, Depths, Node, NodeId, Presence, Siblings, Step};
+use crate::rules::model::{Descriptor, DomainConfig, Enforce, LimitItem, RateLimitBlock};
+use crate::rules::tree::{Children, LevelSets, Node, NodeId, Selector, Siblings, VisibleTo};
 use crate::rules::{Origin, RateLimit, Rule, period};
 
-pub struct Builder<'b> {
+/// Adds the descriptors of one domain to its tree, in file order.
+pub struct TreeBuilder<'b> {
     pub keys: &'b KeySpace,
-    /// Keys marked `true` are hashed in every node.
+    /// The values of keys marked `true` are hashed in every node.
     pub redacted: &'b Table<bool>,
     pub calendar_month: bool,
     pub regexes: &'b mut RegexCache,
@@ -21,8 +22,8 @@ pub struct Builder<'b> {
     pub nodes: Vec<Node>,
 }
 
-impl Builder<'_> {
-    pub fn build(mut self, files: Vec<RuleFile>) -> (Vec<Node>, Children) {
+impl TreeBuilder<'_> {
+    pub fn build(mut self, files: Vec<DomainConfig>) -> (Vec<Node>, Children) {
         let mut top = Children::default();
         for file in files {
             for descriptor in file.descriptors {
@@ -37,20 +38,20 @@ impl Builder<'_> {
         &mut self,
         mut descriptor: Descriptor,
         file: &Origin,
-        above: &[Arc<Step>],
+        above: &[Arc<Selector>],
         siblings: &mut Children,
     ) -> NodeId {
         let id = self.nodes.len();
-        let step = Arc::new(self.step(&mut descriptor, file));
-        let siblings = (siblings.entry(step.key.as_bytes().into()))
-            .or_insert_with(|| Siblings { index: ValueIndex::default(), offers: Depths::default() });
-        if !descriptor.unclear
-            && let Err(earlier) = siblings.index.add(&step.matcher, id)
+        let selector = Arc::new(self.selector(&mut descriptor, file));
+        let siblings = (siblings.entry(selector.key.as_bytes().into()))
+            .or_insert_with(|| Siblings { index: ValueIndex::default(), levels_with_settings: LevelSets::default() });
+        if !descriptor.has_invalid_matcher
+            && let Err(earlier) = siblings.index.add(&selector.matcher, id)
         {
-            self.report_duplicate(&step, earlier);
+            self.report_duplicate(&selector, earlier);
         }
 
-        let path: Arc<[_]> = above.iter().cloned().chain([step]).collect();
+        let path: Arc<[_]> = above.iter().cloned().chain([selector]).collect();
         let below = std::mem::take(&mut descriptor.descriptors);
         let node = self.node(descriptor, path.clone(), below.is_empty());
         self.nodes.push(node);
@@ -58,25 +59,29 @@ impl Builder<'_> {
         for descriptor in below {
             let child = self.add(descriptor, file, &path, &mut children);
             let (earlier, later) = self.nodes.split_at_mut(child);
-            earlier[id].offers |= later[0].offers;
-            earlier[id].presence.include(&later[0].presence);
+            earlier[id].levels_with_settings |= later[0].levels_with_settings;
+            earlier[id].visible_to.include(&later[0].visible_to);
         }
         self.finish(&mut children);
         self.nodes[id].children = children;
-        siblings.offers |= self.nodes[id].offers;
+        siblings.levels_with_settings |= self.nodes[id].levels_with_settings;
         id
     }
 
-    fn report_duplicate(&mut self, step: &Step, earlier: NodeId) {
-        let earlier = self.nodes[earlier].step();
-        let is_list = |step: &Step| matches!(step.matcher, Matcher::Values(_) | Matcher::Cidr(_));
-        if is_list(step) || is_list(earlier) {
-            let message = format!("`{}` has a value that the node at {} has too", step.key, earlier.origin);
-            self.findings.error(step.origin.clone(), message, "a value belongs to one node: take it out of the other");
+    fn report_duplicate(&mut self, selector: &Selector, earlier: NodeId) {
+        let earlier = self.nodes[earlier].selector();
+        let is_list = |selector: &Selector| matches!(selector.matcher, Matcher::Values(_) | Matcher::Cidr(_));
+        if is_list(selector) || is_list(earlier) {
+            let message = format!("`{}` has a value that the node at {} has too", selector.key, earlier.origin);
+            self.findings.error(
+                selector.origin.clone(),
+                message,
+                "a value belongs to one node: take it out of the other",
+            );
         } else {
-            let message = format!("duplicate rule: `{}` is already at {}", step.label, earlier.origin);
+            let message = format!("duplicate rule: `{}` is already at {}", selector.label, earlier.origin);
             let hint = "list both under one node's `limits`, such as `limits: [{rate: 10/min}, {rate: 100/hour}]`";
-            self.findings.error(step.origin.clone(), message, hint);
+            self.findings.error(selector.origin.clone(), message, hint);
         }
     }
 
@@ -84,14 +89,14 @@ impl Builder<'_> {
         for (node, reason) in children.values_mut().flat_map(|siblings| siblings.index.finish(self.regexes)) {
             let hint = "the syntax is RE2's, with no look-around; single quotes keep backslashes as typed";
             self.findings.error(
-                self.nodes[node].step().origin.clone(),
+                self.nodes[node].selector().origin.clone(),
                 format!("`regex` is not valid: {reason}"),
                 hint,
             );
         }
     }
 
-    fn step(&self, node: &mut Descriptor, file: &Origin) -> Step {
+    fn selector(&self, node: &mut Descriptor, file: &Origin) -> Selector {
         let (matcher, kind) = match (node.value.take(), node.values.take(), node.regex.take(), node.cidr.take()) {
             (Some(value), ..) => (Matcher::Value(value), ""),
             (_, Some(values), ..) => (Matcher::Values(values), "in="),
@@ -105,7 +110,7 @@ impl Builder<'_> {
         if let Some(pattern) = &pattern {
             label.extend([if kind.is_empty() { "=" } else { "~" }, pattern]);
         }
-        Step {
+        Selector {
             origin: file.at(node.line),
             key: std::mem::take(&mut node.key),
             matcher,
@@ -118,24 +123,25 @@ impl Builder<'_> {
         }
     }
 
-    fn node(&mut self, descriptor: Descriptor, path: Arc<[Arc<Step>]>, is_leaf: bool) -> Node {
+    fn node(&mut self, descriptor: Descriptor, path: Arc<[Arc<Selector>]>, is_leaf: bool) -> Node {
         let depth = path.len();
         let bit = |present: bool| u32::from(present) << (depth - 1);
         let mut node = Node {
             path,
-            gate: gate(descriptor.shadow_mode, descriptor.enforce, depth).unwrap_or(Gate::Enforced),
+            enforcement: enforcement(descriptor.shadow_mode, descriptor.enforce, depth)
+                .unwrap_or(Enforcement::Enforced),
             limits: None,
             rate_limit: None,
             cost: descriptor.cost,
             on_failure: descriptor.on_failure,
             children: Children::default(),
-            offers: Depths {
+            levels_with_settings: LevelSets {
                 limits: bit(descriptor.limits.is_some()),
                 cost: bit(descriptor.cost.is_some()),
                 on_failure: bit(descriptor.on_failure.is_some()),
                 rate_limit: bit(descriptor.rate_limit.is_some()),
             },
-            presence: Presence::NOBODY,
+            visible_to: VisibleTo::NOBODY,
         };
         node.limits = descriptor.limits.map(|items| self.limits(items, &node));
         node.rate_limit = descriptor.rate_limit.map(|block| {
@@ -143,14 +149,14 @@ impl Builder<'_> {
             let (quota, metadata) = (descriptor.quota_mode, descriptor.metadata);
             Box::new(RateLimit { rule: self.window(block, &node), quota, replaces, metadata })
         });
-        node.presence = own_presence(&node, is_leaf);
+        node.visible_to = own_visibility(&node, is_leaf);
         node
     }
 
     fn window(&self, block: RateLimitBlock, node: &Node) -> Option<Rule> {
         let window = period::window(block.unit?, self.calendar_month);
         let limit = Limit::new(Algorithm::FixedWindow, block.requests_per_unit, window, None);
-        let rule = self.rule(node, block.line, limit, &key::window_segment(window), node.gate.clone());
+        let rule = self.rule(node, block.line, limit, &key::window_segment(window), node.enforcement.clone());
         Some(Rule { name: block.name, is_rate_limit: true, ..rule })
     }
 
@@ -159,16 +165,17 @@ impl Builder<'_> {
         for item in items {
             let (limit, global) = (item.limit(), item.is_global());
             let segment = key::limit_segment(&limit, item.name.as_deref());
-            let gate = gate(item.shadow_mode, item.enforce, node.path.len()).unwrap_or_else(|| node.gate.clone());
-            let rule = self.rule(node, item.line, limit, &segment, gate);
+            let enforcement = enforcement(item.shadow_mode, item.enforce, node.path.len())
+                .unwrap_or_else(|| node.enforcement.clone());
+            let rule = self.rule(node, item.line, limit, &segment, enforcement);
             rules.push(Rule { name: item.name, lease: item.lease, global, ..rule });
         }
         for later in 1..rules.len() {
             for earlier in 0..later {
-                match (&rules[earlier].gate, &rules[later].gate) {
+                match (&rules[earlier].enforcement, &rules[later].enforcement) {
                     _ if rules[earlier].template != rules[later].template => {}
-                    (Gate::Enforced, Gate::Shadow) => rules[later].id += TRIAL_SUFFIX,
-                    (Gate::Shadow, Gate::Enforced) => rules[earlier].id += TRIAL_SUFFIX,
+                    (Enforcement::Enforced, Enforcement::Shadow) => rules[later].id += SHADOW_SUFFIX,
+                    (Enforcement::Shadow, Enforcement::Enforced) => rules[earlier].id += SHADOW_SUFFIX,
                     _ => super::overlap::report_shared_key(&rules[later], &rules[earlier], self.findings),
                 }
             }
@@ -176,42 +183,43 @@ impl Builder<'_> {
         rules.into()
     }
 
-    fn rule(&self, node: &Node, line: usize, limit: Limit, segment: &str, gate: Gate) -> Rule {
-        let segments: Vec<_> = node.path.iter().enumerate().filter_map(|(entry, step)| step.segment(entry)).collect();
-        let (id, origin) = (node.id() + ":" + segment, node.step().origin.at(line));
+    fn rule(&self, node: &Node, line: usize, limit: Limit, segment: &str, enforcement: Enforcement) -> Rule {
+        let segments: Vec<_> =
+            node.path.iter().enumerate().filter_map(|(entry, selector)| selector.segment(entry)).collect();
+        let (id, origin) = (node.id() + ":" + segment, node.selector().origin.at(line));
         Rule {
-            shadow: matches!(gate, Gate::Shadow),
-            canary_percent: if let Gate::Canary(canary) = &gate { Some(canary.percent) } else { None },
-            gate,
+            shadow: matches!(enforcement, Enforcement::Shadow),
+            canary_percent: if let Enforcement::Canary(canary) = &enforcement { Some(canary.percent) } else { None },
+            enforcement,
             ..Rule::plain(id, origin, limit, node.path.clone(), self.keys.template(&segments, segment))
         }
     }
 }
 
-fn gate(shadow_mode: bool, enforce: Option<Enforce>, depth: usize) -> Option<Gate> {
+fn enforcement(shadow_mode: bool, enforce: Option<Enforce>, depth: usize) -> Option<Enforcement> {
     let canary = enforce.map(|Enforce { percent, tenants }| {
-        Gate::Canary(Arc::new(Canary {
+        Enforcement::Canary(Arc::new(Canary {
             percent,
             tenants: tenants.into_iter().map(String::into_bytes).collect(),
             depth,
         }))
     });
-    if shadow_mode { Some(Gate::Shadow) } else { canary }
+    if shadow_mode { Some(Enforcement::Shadow) } else { canary }
 }
 
-/// Leaves out the node's children, which widen it.
-fn own_presence(node: &Node, is_leaf: bool) -> Presence {
+/// Which tenants can match this node for its own settings. Its children may add more.
+fn own_visibility(node: &Node, is_leaf: bool) -> VisibleTo {
     let has_settings =
         node.cost.is_some() || node.on_failure.is_some() || node.limits.as_ref().is_some_and(|l| l.is_empty());
     let is_bare = is_leaf && !has_settings && node.limits.is_none() && node.rate_limit.is_none();
-    let mut presence = Presence::NOBODY;
+    let mut visible_to = VisibleTo::NOBODY;
     // In envoyproxy/ratelimit a shadow `rate_limit` hides its siblings, and so does a node with nothing in it.
-    if matches!(node.gate, Gate::Shadow) && (is_bare || node.rate_limit.is_some()) {
-        return Presence::Everyone;
+    if matches!(node.enforcement, Enforcement::Shadow) && (is_bare || node.rate_limit.is_some()) {
+        return VisibleTo::Everyone;
     }
     if is_bare || has_settings || node.rate_limit.is_some() {
-        presence.admit(&node.gate);
+        visible_to.add(&node.enforcement);
     }
-    node.limits().iter().for_each(|rule| presence.admit(&rule.gate));
-    presence
+    node.limits().iter().for_each(|rule| visible_to.add(&rule.enforcement));
+    visible_to
 }

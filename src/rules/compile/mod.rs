@@ -1,4 +1,4 @@
-//! Turns what the files say into domains.
+//! Compiles the validated model into domains, and reports conflicts between its parts.
 
 mod builder;
 mod overlap;
@@ -10,23 +10,23 @@ use std::sync::Arc;
 
 use siphasher::sip::SipHasher13;
 
-use self::builder::Builder;
+use self::builder::TreeBuilder;
 use super::finding::Findings;
-use super::format::{Descriptor, RuleFile};
 use super::key::{KeySpace, Template};
 use super::matcher::{RegexCache, Table};
+use super::model::{Descriptor, DomainConfig, LimitItem};
 use super::period::MINUTE;
 use super::{Domain, Rule, RuleSettings};
 use crate::bucket::{Algorithm, Limit, Period};
 
-/// Sorted by name, and not yet numbered. They are only fit for use if `findings` has no error.
+/// The domains, sorted by name and not yet numbered. They are usable only if `findings` has no error.
 pub(super) fn domains(
-    files: Vec<RuleFile>,
+    files: Vec<DomainConfig>,
     settings: &RuleSettings,
     key_prefix: &str,
     findings: &mut Findings,
 ) -> Vec<Domain> {
-    let mut by_name: BTreeMap<String, Vec<RuleFile>> = BTreeMap::new();
+    let mut by_name: BTreeMap<String, Vec<DomainConfig>> = BTreeMap::new();
     let mut repeats = Vec::new();
     for file in files {
         let group = by_name.entry(file.domain.clone()).or_default();
@@ -38,7 +38,7 @@ pub(super) fn domains(
                     message,
                     "keep a domain in one file, or set MERGE_DOMAIN_CONFIG=true",
                 );
-                // Still compiled, for the errors in it.
+                // The duplicate is still compiled, to report the errors in it.
                 repeats.push(vec![file]);
             }
             _ => group.push(file),
@@ -50,7 +50,7 @@ pub(super) fn domains(
 }
 
 fn domain(
-    files: Vec<RuleFile>,
+    files: Vec<DomainConfig>,
     settings: &RuleSettings,
     key_prefix: &str,
     regexes: &mut RegexCache,
@@ -58,22 +58,23 @@ fn domain(
 ) -> Domain {
     let (name, origin) = (files[0].domain.clone(), files[0].origin.clone());
     let calendar_month = settings.use_calendar_month_rate_limit;
-    let tenant_key = agreed(&files, "tenant_key", |file| file.tenant_key.clone(), findings);
+    let tenant_key = domain_setting(&files, "tenant_key", |file| file.tenant_key.clone(), findings);
     let tenant_key = tenant_key.unwrap_or_else(|| "tenant".into());
-    let route_key = agreed(&files, "route_key", |file| file.route_key.clone(), findings);
-    let mode = agreed(&files, "mode", |file| file.mode, findings);
-    let on_failure = agreed(&files, "on_failure", |file| file.on_failure, findings);
+    let route_key = domain_setting(&files, "route_key", |file| file.route_key.clone(), findings);
+    let mode = domain_setting(&files, "mode", |file| file.mode, findings);
+    let on_failure = domain_setting(&files, "on_failure", |file| file.on_failure, findings);
     let version = files.iter().filter_map(|file| file.version).max();
     let mut digest = SipHasher13::new();
     digest.write(&[u8::from(calendar_month)]);
     let mut redacted = Table::default();
     for file in &files {
         digest.write(&file.digest.to_le_bytes());
-        note_redacted(&file.descriptors, &mut redacted);
+        collect_redacted(&file.descriptors, &mut redacted);
     }
 
     let keys = KeySpace::new(key_prefix, &name, &tenant_key);
-    let builder = Builder { keys: &keys, redacted: &redacted, calendar_month, regexes, findings, nodes: Vec::new() };
+    let builder =
+        TreeBuilder { keys: &keys, redacted: &redacted, calendar_month, regexes, findings, nodes: Vec::new() };
     let (mut nodes, children) = builder.build(files);
     overlap::resolve(&mut nodes, &tenant_key, findings);
     if findings.error_count() == 0 {
@@ -100,11 +101,11 @@ fn domain(
     }
 }
 
-/// A setting of the whole domain, which its merged files may leave out but not contradict.
-fn agreed<T: PartialEq>(
-    files: &[RuleFile],
+/// Reads a setting of the whole domain. Merged files may leave it out, but must not disagree on it.
+fn domain_setting<T: PartialEq>(
+    files: &[DomainConfig],
     key: &str,
-    setting: impl Fn(&RuleFile) -> Option<T>,
+    setting: impl Fn(&DomainConfig) -> Option<T>,
     findings: &mut Findings,
 ) -> Option<T> {
     let mut given = files.iter().filter_map(|file| Some((setting(file)?, &file.origin)));
@@ -116,26 +117,27 @@ fn agreed<T: PartialEq>(
     Some(first)
 }
 
-/// Each key that a node redacts, and whether such a node is fully enforced: a trial must not change others' keys.
-fn note_redacted(descriptors: &[Descriptor], redacted: &mut Table<bool>) {
+/// Collects each redacted key, and whether an enforced node redacts it. Only then do other nodes hash it too, since
+/// adding a shadow or canary node must not change the keys of enforced rules.
+fn collect_redacted(descriptors: &[Descriptor], redacted: &mut Table<bool>) {
     for node in descriptors {
         if node.redact {
-            *redacted.entry(node.key.as_bytes().into()).or_default() |= !is_trial(node);
+            *redacted.entry(node.key.as_bytes().into()).or_default() |= !is_shadow_or_canary(node);
         }
-        note_redacted(&node.descriptors, redacted);
+        collect_redacted(&node.descriptors, redacted);
     }
 }
 
-/// Whether a node, with all below it, is there only to try something out.
-fn is_trial(node: &Descriptor) -> bool {
-    let on_trial = |limit: &super::format::LimitItem| limit.shadow_mode || limit.enforce.is_some();
+/// Whether a node and everything below it has only shadow or canary rules.
+fn is_shadow_or_canary(node: &Descriptor) -> bool {
+    let is_unenforced = |limit: &LimitItem| limit.shadow_mode || limit.enforce.is_some();
     let has_other = node.rate_limit.is_some() || node.cost.is_some() || node.on_failure.is_some();
-    let own_are_trials = node.shadow_mode
+    let own_are_unenforced = node.shadow_mode
         || node.enforce.is_some()
         || !has_other
             && match node.limits.as_deref() {
                 None => !node.descriptors.is_empty(),
-                Some(limits) => !limits.is_empty() && limits.iter().all(on_trial),
+                Some(limits) => !limits.is_empty() && limits.iter().all(is_unenforced),
             };
-    own_are_trials && node.descriptors.iter().all(is_trial)
+    own_are_unenforced && node.descriptors.iter().all(is_shadow_or_canary)
 }

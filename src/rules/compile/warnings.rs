@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::rules::Rule;
-use crate::rules::canary::Gate;
+use crate::rules::canary::Enforcement;
 use crate::rules::finding::Findings;
 use crate::rules::matcher::{Matcher, is_wildcard};
-use crate::rules::tree::{Children, Node, NodeId, Presence, Siblings};
+use crate::rules::tree::{Children, Node, NodeId, Siblings, VisibleTo};
 
 /// How many less specific nodes are followed for each node.
 const MAX_FALLBACKS: usize = 8;
@@ -15,19 +15,19 @@ pub fn review(nodes: &[Node], top: &Children, findings: &mut Findings) {
     let mut tightest: HashMap<(Option<NodeId>, &str), &Rule> = HashMap::new();
     for (node, parent) in nodes.iter().zip(parents(nodes)) {
         if let Some(rule) = tightest_of(node).filter(|_| node.children.is_empty()) {
-            let known = tightest.entry((parent, &node.step().key)).or_insert(rule);
+            let known = tightest.entry((parent, &node.selector().key)).or_insert(rule);
             *known = tighter(Some(known), Some(rule)).unwrap_or(rule);
         }
     }
 
-    let mut contexts: Vec<Context<'_>> = Vec::with_capacity(nodes.len());
+    let mut inherited: Vec<Inherited<'_>> = Vec::with_capacity(nodes.len());
     for ((id, node), parent) in nodes.iter().enumerate().zip(parents(nodes)) {
-        let key = node.step().key.as_bytes();
-        let above = parent.map(|parent| &contexts[parent]);
+        let key = node.selector().key.as_bytes();
+        let above = parent.map(|parent| &inherited[parent]);
         let Some(siblings) = parent.map_or(top, |parent| &nodes[parent].children).get(key) else { return };
-        let cousins =
+        let fallback_children =
             above.into_iter().flat_map(|above| &above.fallbacks).filter_map(|&id| nodes[id].children.get(key));
-        let fallbacks = fallbacks(id, node, siblings, cousins);
+        let fallbacks = fallbacks(id, node, siblings, fallback_children);
         let overridden = fallbacks.iter().map(|&id| &nodes[id]).find(|other| other.limits.is_some());
         let applying = if node.limits.is_some() { Some(node) } else { overridden };
         let on_path = tighter(above.and_then(|above| above.tightest), applying.and_then(tightest_of));
@@ -35,53 +35,53 @@ pub fn review(nodes: &[Node], top: &Children, findings: &mut Findings) {
 
         warn_if_hidden(id, nodes, siblings, findings);
         warn_of_dropped_names(node, overridden, findings);
-        // An inherited cost has been held against the limits above already.
+        // An inherited cost has already been compared with the limits above.
         let charged = if node.cost.is_some() { on_path } else { tightest_of(node) };
         warn_if_too_costly(node, cost, charged, findings);
         let enforcing =
             [node].into_iter().chain(fallbacks.iter().map(|&id| &nodes[id])).find(|node| enforces_limits(node));
-        let charges = above.map_or_else(Charges::default, |above| above.charges).with(node, enforcing);
+        let charges = above.map_or_else(ChargeTimes::default, |above| above.charges).with(node, enforcing);
         charges.warn_if_reports_are_hits(node, findings);
 
         // Callers of a more specific sibling with no children reach this node's children with that sibling's limits.
-        let is_default = matches!(node.step().matcher, Matcher::Any);
-        let of_siblings = tightest.get(&(parent, &node.step().key)).copied().filter(|_| is_default);
-        contexts.push(Context { fallbacks, cost, charges, tightest: tighter(on_path, of_siblings) });
+        let is_default = matches!(node.selector().matcher, Matcher::Any);
+        let of_siblings = tightest.get(&(parent, &node.selector().key)).copied().filter(|_| is_default);
+        inherited.push(Inherited { fallbacks, cost, charges, tightest: tighter(on_path, of_siblings) });
     }
     warn_of_unknown_replaces(nodes, findings);
 }
 
 /// What a node hands down to its children.
-struct Context<'r> {
+struct Inherited<'r> {
     /// Less specific nodes that match all that it does, most specific first.
     fallbacks: Vec<NodeId>,
     cost: Option<u64>,
     tightest: Option<&'r Rule>,
-    charges: Charges<'r>,
+    charges: ChargeTimes<'r>,
 }
 
 /// When the limits on a path are charged. Those with `charge: after` are budgets.
 #[derive(Clone, Copy, Default)]
-struct Charges<'r> {
-    budget_on_trial: Option<&'r Rule>,
+struct ChargeTimes<'r> {
+    unenforced_budget: Option<&'r Rule>,
     enforces_budget: bool,
     enforces_other: bool,
 }
 
-impl<'r> Charges<'r> {
-    /// One level further down, at `node`, where the enforced limits are those of `enforcing`.
+impl<'r> ChargeTimes<'r> {
+    /// Adds the level of `node`. The limits enforced at that level are those of `enforcing`.
     fn with(mut self, node: &'r Node, enforcing: Option<&Node>) -> Self {
-        for rule in enforcing.into_iter().flat_map(Node::limits).filter(|rule| !rule.is_trial()) {
+        for rule in enforcing.into_iter().flat_map(Node::limits).filter(|rule| !rule.is_shadow_or_canary()) {
             self.enforces_budget |= rule.limit.allows_debt();
             self.enforces_other |= !rule.limit.allows_debt();
         }
-        let own = node.limits().iter().find(|rule| rule.is_trial() && rule.limit.allows_debt());
-        Charges { budget_on_trial: own.or(self.budget_on_trial), ..self }
+        let own = node.limits().iter().find(|rule| rule.is_shadow_or_canary() && rule.limit.allows_debt());
+        ChargeTimes { unenforced_budget: own.or(self.unenforced_budget), ..self }
     }
 
     fn warn_if_reports_are_hits(self, node: &Node, findings: &mut Findings) {
         let enforces_other = self.enforces_other || node.window().is_some_and(|rule| !rule.shadow);
-        if let Some(budget) = self.budget_on_trial.filter(|_| enforces_other && !self.enforces_budget) {
+        if let Some(budget) = self.unenforced_budget.filter(|_| enforces_other && !self.enforces_budget) {
             let message =
                 "until this `charge: after` limit is enforced, usage reports are hits on its descriptor's other limits";
             findings.warn(budget.origin.clone(), message, "give the budget a descriptor of its own");
@@ -91,8 +91,8 @@ impl<'r> Charges<'r> {
 
 fn enforces_limits(node: &Node) -> bool {
     match node.limits.as_deref() {
-        Some([]) => matches!(node.gate, Gate::Enforced),
-        _ => node.limits().iter().any(|rule| !rule.is_trial()),
+        Some([]) => matches!(node.enforcement, Enforcement::Enforced),
+        _ => node.limits().iter().any(|rule| !rule.is_shadow_or_canary()),
     }
 }
 
@@ -110,12 +110,12 @@ fn fallbacks<'s>(
     id: NodeId,
     node: &Node,
     siblings: &'s Siblings,
-    cousins: impl Iterator<Item = &'s Siblings>,
+    fallback_children: impl Iterator<Item = &'s Siblings>,
 ) -> Vec<NodeId> {
-    let value = node.step().matcher.values().first();
+    let value = node.selector().matcher.values().first();
     let is_exact = value.is_some_and(|value| !is_wildcard(value));
     let mut found = Vec::new();
-    for index in [siblings].into_iter().chain(cousins).map(|group| &group.index) {
+    for index in [siblings].into_iter().chain(fallback_children).map(|group| &group.index) {
         found.extend(value.and_then(|value| index.exact(value.as_bytes())));
         found.extend(value.into_iter().flat_map(|value| index.covering(value)).filter(|&other| is_exact || other > id));
         found.extend(index.any());
@@ -127,24 +127,24 @@ fn fallbacks<'s>(
 
 fn warn_if_hidden(id: NodeId, nodes: &[Node], siblings: &Siblings, findings: &mut Findings) {
     let node = &nodes[id];
-    let (pattern, comes_last) = match &node.step().matcher {
+    let (pattern, comes_last) = match &node.selector().matcher {
         Matcher::Value(value) if is_wildcard(value) => (value.as_str(), false),
         Matcher::Value(_) | Matcher::Values(_) => return,
         _ => ("*", true),
     };
     let hides = |other: &&Node| {
-        node.offers.rate_limit != 0 && matches!(other.presence, Presence::Everyone)
+        node.levels_with_settings.rate_limit != 0 && matches!(other.visible_to, VisibleTo::Everyone)
             || node.limits.is_some() && enforces_limits(other)
     };
     let earlier = siblings.index.covering(pattern).into_iter().filter(|&other| comes_last || other < id);
     if let Some(other) = earlier.map(|other| &nodes[other]).find(hides) {
         let message =
-            format!("this rule can never match: the wildcard at {} takes all its values", other.step().origin);
+            format!("this rule can never match: the wildcard at {} takes all its values", other.selector().origin);
         let hint = match comes_last {
             true => "wildcards are tried before `regex`, `cidr` and a key alone; remove `value: '*'` from the other",
             false => "wildcards are tried in file order, so put the narrower one first",
         };
-        findings.warn(node.step().origin.clone(), message, hint);
+        findings.warn(node.selector().origin.clone(), message, hint);
     }
 }
 
@@ -157,7 +157,7 @@ fn warn_of_dropped_names(node: &Node, overridden: Option<&Node>, findings: &mut 
         if let Some(name) = rule.name.as_ref().filter(|_| !node.limits().iter().any(|own| own.name == rule.name)) {
             let message = format!("these limits replace those at {}, and drop the one named `{name}`", rule.origin);
             findings.warn(
-                node.step().origin.clone(),
+                node.selector().origin.clone(),
                 message,
                 format!("repeat `{name}` here if it should still apply"),
             );
@@ -169,7 +169,7 @@ fn warn_if_too_costly(node: &Node, cost: Option<u64>, rule: Option<&Rule>, findi
     if let Some((cost, rule)) = cost.zip(rule).filter(|(cost, rule)| *cost > rule.limit.capacity()) {
         let capacity = rule.limit.capacity();
         let message = format!("a cost of {cost} can never fit the limit at {}, which holds {capacity}", rule.origin);
-        findings.warn(node.step().origin.clone(), message, "lower the cost, or raise that limit's burst or count");
+        findings.warn(node.selector().origin.clone(), message, "lower the cost, or raise that limit's burst or count");
     }
 }
 
@@ -179,12 +179,12 @@ fn warn_of_unknown_replaces(nodes: &[Node], findings: &mut Findings) {
         let replaced = node.rate_limit.iter().flat_map(|rate_limit| &rate_limit.replaces);
         for name in replaced.filter(|name| !names.contains(name)) {
             let message = format!("no counting rate_limit is named `{name}`, so `replaces` drops nothing");
-            findings.warn(node.step().origin.clone(), message, "check the spelling; `limits` cannot be replaced");
+            findings.warn(node.selector().origin.clone(), message, "check the spelling; `limits` cannot be replaced");
         }
     }
 }
 
-/// Leaves out limits that block on purpose, and those that may run into debt.
+/// The node's smallest limit, apart from those of zero and those that allow debt.
 fn tightest_of(node: &Node) -> Option<&Rule> {
     let bounded = node.limits().iter().filter(|rule| rule.limit.capacity() > 0 && !rule.limit.allows_debt());
     bounded.min_by_key(|rule| rule.limit.capacity())

@@ -1,16 +1,26 @@
-//! From a file's bytes to its documents: rule files, or Kubernetes manifests that hold some.
+//! Reads each document of a file: a domain's rules, or a Kubernetes manifest that holds rule files.
 
 use std::hash::Hasher;
+use std::path::PathBuf;
 
 use siphasher::sip::SipHasher13;
 
-use super::hints::Place;
-use super::reader::{Lines, Reader};
-use super::types::RuleFile;
-use super::yaml::{self, Budget, Value, Yaml};
-use crate::rules::files::{Source, is_ignored};
+use super::section::Section;
+use super::{descriptor, merges};
 use crate::rules::finding::Findings;
-use crate::rules::{Capabilities, Origin};
+use crate::rules::model::DomainConfig;
+use crate::rules::yaml::{Budget, LineMapping, Reader, Style, Value, Yaml};
+use crate::rules::{Mode, Origin, Policy};
+
+const BACKUP_EXTENSIONS: &str =
+    "bak backup old orig rej save swp swo tmp dpkg-old dpkg-new dpkg-dist rpmnew rpmsave rpmorig";
+
+/// The bytes of one rule file, and the path that messages show for it.
+#[derive(Hash)]
+pub struct FileContent {
+    pub path: PathBuf,
+    pub bytes: Vec<u8>,
+}
 
 /// What to do with a Kubernetes manifest.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,45 +30,39 @@ pub enum Manifests {
     Open,
 }
 
-pub fn read(
-    sources: &[Source],
-    capabilities: Capabilities,
-    manifests: Manifests,
-    findings: &mut Findings,
-) -> Vec<RuleFile> {
-    let mut loaded = Loaded::default();
-    for source in sources {
-        let mut reader = Reader { file: Origin::whole(&source.path), lines: Lines::After(0), capabilities, findings };
-        match str::from_utf8(&source.bytes) {
-            Ok(text) => loaded.read_text(text, manifests, &mut reader),
-            Err(error) => {
-                let line = 1 + memchr::memchr_iter(b'\n', &source.bytes[..error.valid_up_to()]).count();
-                reader.error(line, "the file is not UTF-8", "save it as UTF-8, not as UTF-16 or in a code page");
-            }
+pub fn read(files: &[FileContent], manifests: Manifests, findings: &mut Findings) -> Vec<DomainConfig> {
+    let mut loader = Loader::default();
+    for file in files {
+        let mut reader = Reader::new(Origin::whole(&file.path), findings);
+        if let Some(text) = reader.utf8(&file.bytes) {
+            loader.read_text(text, manifests, &mut reader);
         }
     }
-    loaded.files
+    loader.configs
 }
 
+/// Whether a file is hidden, or a backup that an editor, `patch` or a package manager left behind.
+pub fn is_ignored(name: &str) -> bool {
+    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+    name.starts_with(['.', '#'])
+        || name.ends_with('~')
+        || BACKUP_EXTENSIONS.split(' ').any(|backup| backup.eq_ignore_ascii_case(extension))
+}
+
+/// Collects the domains of all the files of one load, which share one size budget.
 #[derive(Default)]
-struct Loaded {
-    files: Vec<RuleFile>,
+struct Loader {
+    configs: Vec<DomainConfig>,
     budget: Budget,
 }
 
-impl Loaded {
+impl Loader {
     fn read_text(&mut self, text: &str, manifests: Manifests, reader: &mut Reader<'_>) {
-        let text = &*yaml::with_distinct_anchors(text.trim_start_matches('\u{feff}'));
-        let before = (self.files.len(), reader.findings.error_count());
-        let mut faults = Vec::new();
-        let documents = yaml::parse(text, &mut self.budget, &mut faults);
-        for fault in faults {
-            reader.error(fault.line, fault.message, fault.hint);
-        }
-        for document in documents.iter().filter(|document| !document.is_null()) {
+        let before = (self.configs.len(), reader.findings.error_count());
+        for document in &reader.parse(text, &mut self.budget) {
             match (document.get("apiVersion").and(document.get("kind")), manifests) {
-                (None, _) => self.files.extend(reader.rule_file(document)),
-                (Some(_), Manifests::Open) => self.read_manifest(document, text, reader),
+                (None, _) => self.configs.extend(domain(reader, document)),
+                (Some(_), Manifests::Open) => self.read_manifest(document, reader),
                 (Some(_), Manifests::Refuse) => reader.error(
                     document.line,
                     "this is a Kubernetes manifest, not a rule file",
@@ -66,18 +70,15 @@ impl Loaded {
                 ),
             }
         }
-        if before == (self.files.len(), reader.findings.error_count()) {
-            reader.error(
-                0,
-                "the file has no rules",
-                "a rule file starts with `domain:`; delete one that is not needed",
-            );
+        if before == (self.configs.len(), reader.findings.error_count()) {
+            let hint = "a rule file starts with `domain:`; delete one that is not needed";
+            reader.error(0, "the file has no rules", hint);
         }
     }
 
-    fn read_manifest(&mut self, manifest: &Yaml<'_>, text: &str, reader: &mut Reader<'_>) {
-        if let Some(Yaml { value: Value::List(items), .. }) = manifest.get("items") {
-            items.iter().for_each(|item| self.read_manifest(item, text, reader));
+    fn read_manifest(&mut self, manifest: &Yaml, reader: &mut Reader<'_>) {
+        for item in manifest.get("items").map_or(&[][..], Yaml::items) {
+            self.read_manifest(item, reader);
         }
         let is_configmap = manifest.get("kind").and_then(Yaml::text) == Some("ConfigMap");
         let files = manifest.get("data").filter(|_| is_configmap).map_or(&[][..], Yaml::fields);
@@ -85,14 +86,14 @@ impl Loaded {
         if !files.iter().any(|file| file.value.text().is_some_and(looks_like_rules)) {
             return;
         }
-        let lines: Vec<_> = text.lines().collect();
         for file in files.iter().filter(|file| !is_ignored(&file.name)) {
-            let after_name = lines.get(file.line - 1).and_then(|line| line.split_once(':'));
-            let is_block = after_name.is_some_and(|(_, rest)| rest.trim_start().starts_with('|'));
-            reader.lines = if is_block { Lines::After(file.line) } else { Lines::AllOn(file.line) };
+            reader.lines = match file.value.value {
+                Value::Scalar(_, Style::Literal) => LineMapping::After(file.value.line),
+                _ => LineMapping::AllOn(file.line),
+            };
             self.read_text(file.value.text().unwrap_or_default(), Manifests::Refuse, reader);
         }
-        reader.lines = Lines::After(0);
+        reader.lines = LineMapping::After(0);
     }
 }
 
@@ -101,43 +102,56 @@ fn looks_like_rules(text: &str) -> bool {
     is_json || text.lines().any(|line| line.starts_with("domain:") || line.starts_with("descriptors:"))
 }
 
-impl Reader<'_> {
-    fn rule_file(&mut self, document: &Yaml<'_>) -> Option<RuleFile> {
-        let mut hasher = SipHasher13::new();
-        document.digest(&mut hasher);
-        let mut file = RuleFile {
-            origin: self.file.at(self.line(document.line)),
-            digest: hasher.finish(),
-            domain: String::new(),
-            name: None,
-            version: None,
-            mode: None,
-            on_failure: None,
-            tenant_key: None,
-            route_key: None,
-            descriptors: Vec::new(),
-        };
-        for field in self.mapping(document, Place::File, "domain: NAME")? {
-            match &*field.name {
-                "domain" => file.domain = self.name(field).unwrap_or_default(),
-                "name" => file.name = self.name(field),
-                "version" => file.version = self.number(field, 0..=u64::MAX),
-                "mode" => file.mode = self.variant(field),
-                "on_failure" => file.on_failure = self.variant(field),
-                "tenant_key" => file.tenant_key = self.name(field),
-                "route_key" => file.route_key = self.name(field),
-                "descriptors" => file.descriptors = self.descriptors(field, 1),
-                _ => self.unknown(field, Place::File),
+fn domain(reader: &mut Reader<'_>, document: &Yaml) -> Option<DomainConfig> {
+    let mut hasher = SipHasher13::new();
+    digest(document, &mut hasher);
+    let origin = reader.origin(document.line);
+    let mut config = DomainConfig { origin, digest: hasher.finish(), ..DomainConfig::default() };
+    for field in reader.mapping(document, Section::File.name(), "domain: NAME")? {
+        if matches!(&*field.name, "domain" | "descriptors") {
+            merges::warn_if_go_differs(reader, field);
+        }
+        match &*field.name {
+            "domain" => config.domain = reader.string(field).unwrap_or_default(),
+            "name" => config.name = reader.string(field),
+            "version" => config.version = reader.number(field, 0..=u64::MAX),
+            "mode" => config.mode = reader.word(field, &Mode::NAMES),
+            "on_failure" => config.on_failure = reader.word(field, &Policy::NAMES),
+            "tenant_key" => config.tenant_key = reader.string(field),
+            "route_key" => config.route_key = reader.string(field),
+            "descriptors" => config.descriptors = descriptor::descriptors(reader, field),
+            _ => Section::File.report_unknown(reader, field),
+        }
+    }
+    Some(config)
+}
+
+/// Hashes everything but layout and comments. Replicas compare digests, so every release and platform must agree.
+fn digest(yaml: &Yaml, hasher: &mut impl Hasher) {
+    let mut write = |kind: u8, length: usize, text: &str| {
+        hasher.write(&(u64::from(kind) << 56 | length as u64).to_le_bytes());
+        hasher.write(text.as_bytes());
+    };
+    match &yaml.value {
+        Value::Null => write(0, 0, ""),
+        Value::Scalar(text, _) => write(1, text.len(), text),
+        Value::List(items) => {
+            write(2, items.len(), "");
+            items.iter().for_each(|item| digest(item, hasher));
+        }
+        Value::Map(fields) => {
+            write(3, fields.len(), "");
+            fields.iter().for_each(|field| write(4, field.name.len(), &field.name));
+            for field in fields.iter() {
+                if merges::DEEP_MERGED_KEYS.contains(&&*field.name)
+                    && field.value.is_map()
+                    && !field.overridden.is_empty()
+                {
+                    digest(&Yaml { line: 0, value: Value::Map(field.deep_merged().into()) }, hasher);
+                } else {
+                    digest(&field.value, hasher);
+                }
             }
         }
-        if file.domain.is_empty() {
-            self.error(
-                document.line,
-                "`domain` is missing or empty",
-                "add `domain:` with the one that Envoy's filter sends",
-            );
-            return None;
-        }
-        Some(file)
     }
 }

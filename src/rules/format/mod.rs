@@ -1,14 +1,9 @@
-//! The rule file format: its types, and reading text into them.
+//! Reads rule files into the [model](super::model). It checks keys and single values; `validate` checks the rest.
 
 mod descriptor;
 mod document;
-mod hints;
 mod limit;
-mod reader;
-mod schema;
-mod types;
-mod yaml;
+mod merges;
+mod section;
 
-pub(super) use document::{Manifests, read};
-pub use schema::json_schema;
-pub(super) use types::{Descriptor, Enforce, LimitItem, RateLimitBlock, RuleFile};
+pub(super) use document::{FileContent, Manifests, is_ignored, read};

@@ -2,6 +2,7 @@
 
 use super::Table;
 
+/// An index of groups of patterns, by literal prefix and then by literal suffix.
 #[derive(Default)]
 pub(super) struct Affixes<T> {
     by_prefix: ByLength<ByLength<T>>,

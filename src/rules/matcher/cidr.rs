@@ -1,4 +1,4 @@
-//! Address ranges, longest prefix first.
+//! Matches addresses against CIDR ranges, longest prefix first.
 
 use std::net::IpAddr;
 
@@ -19,6 +19,7 @@ pub fn parse(text: &str) -> Option<IpNet> {
     }
 }
 
+/// The `cidr` ranges of sibling nodes.
 #[derive(Default)]
 pub(super) struct Networks {
     /// The prefix lengths in use, ascending: IPv4's, then IPv6's.
@@ -27,7 +28,7 @@ pub(super) struct Networks {
 }
 
 impl Networks {
-    /// Gives the node that holds the network.
+    /// Returns the node that has the network, which is an earlier one if it is a duplicate.
     pub fn add(&mut self, network: IpNet, node: NodeId) -> NodeId {
         let lengths = &mut self.lengths[usize::from(network.addr().is_ipv6())];
         if let Err(position) = lengths.binary_search(&network.prefix_len()) {

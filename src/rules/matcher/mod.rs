@@ -17,7 +17,9 @@ pub(super) use self::regex::RegexCache;
 pub(super) use self::wildcard::is_wildcard;
 use super::tree::NodeId;
 
+/// A hash map with byte strings for keys.
 pub(super) type Table<V> = hashbrown::HashMap<Box<[u8]>, V, foldhash::fast::RandomState>;
+/// The nodes that match one value.
 type Found = SmallVec<[NodeId; 8]>;
 
 /// Which values a node is for.
@@ -40,7 +42,7 @@ impl Matcher {
         }
     }
 
-    /// The first item names a list, so that adding to the list changes no key and no id.
+    /// The text that names this matcher. For a list it is the first item, so that adding items changes no key or id.
     pub fn first(&self) -> Option<Cow<'_, str>> {
         match self {
             Matcher::Regex(pattern) => Some(pattern.into()),
@@ -69,14 +71,16 @@ impl Matcher {
     }
 }
 
+/// Indexes sibling nodes by the values that they match.
 #[derive(Default)]
 pub(super) struct ValueIndex {
-    /// Has each wildcard's own text too.
+    /// Also holds the text of each wildcard, which is how duplicates are found.
     exact: Table<NodeId>,
     patterns: Option<Box<Patterns>>,
     any: Option<NodeId>,
 }
 
+/// The matchers that need more than one hash lookup.
 #[derive(Default)]
 struct Patterns {
     wildcards: wildcard::Wildcards,
@@ -107,7 +111,7 @@ impl ValueIndex {
         }
     }
 
-    /// Compiles the regexes, after the last `add`. Gives those that cannot be, with the reason.
+    /// Compiles the regexes, after the last `add`. Returns the nodes whose regex is invalid, with the reason.
     pub fn finish(&mut self, cache: &mut RegexCache) -> Vec<(NodeId, String)> {
         self.patterns.as_mut().map(|patterns| patterns.regexes.compile(cache)).unwrap_or_default()
     }

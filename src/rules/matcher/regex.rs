@@ -1,4 +1,4 @@
-//! Regexes that match a whole value.
+//! Matches whole values against regexes.
 //!
 //! Compiling one takes tens of microseconds and kilobytes, and large files hold many that differ only in their literal
 //! ends. So those ends go into an index, and each distinct middle is compiled once.
@@ -7,6 +7,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use regex::{RegexBuilder, RegexSet};
+use regex_syntax::ast::parse::Parser;
+use regex_syntax::ast::{AssertionKind, Ast};
 
 use super::affix::Affixes;
 use super::{Found, NodeId};
@@ -14,22 +16,24 @@ use super::{Found, NodeId};
 /// How many middles are tried in one pass over a value.
 const SET_SIZE: usize = 128;
 
-/// What one load has compiled so far.
+/// The regex sets that one load has compiled so far, so that equal ones are shared.
 #[derive(Default)]
 pub struct RegexCache {
     sets: HashMap<Vec<String>, Arc<RegexSet>>,
 }
 
+/// The regexes of sibling nodes.
 #[derive(Default)]
 pub(super) struct Regexes {
-    groups: Affixes<Group>,
-    /// Only until `compile`.
+    groups: Affixes<RegexGroup>,
+    /// The node of each pattern, to find duplicates. `compile` empties it.
     holders: HashMap<String, NodeId>,
 }
 
+/// The regexes that have the same literal prefix and suffix.
 #[derive(Default)]
-struct Group {
-    /// Only until `compile`.
+struct RegexGroup {
+    /// The patterns without their prefix and suffix. `compile` empties it.
     middles: Vec<String>,
     nodes: Vec<NodeId>,
     /// Their patterns, in order, belong to `nodes`.
@@ -37,7 +41,7 @@ struct Group {
 }
 
 impl Regexes {
-    /// Gives the node that holds the pattern.
+    /// Returns the node that has the pattern, which is an earlier one if it is a duplicate.
     pub fn add(&mut self, pattern: &str, node: NodeId) -> NodeId {
         let (prefix, middle, suffix) = split(pattern);
         let group = self.groups.group(&prefix, &suffix);
@@ -48,17 +52,17 @@ impl Regexes {
 
     pub fn compile(&mut self, cache: &mut RegexCache) -> Vec<(NodeId, String)> {
         self.holders = HashMap::new();
-        let mut faults = Vec::new();
+        let mut errors = Vec::new();
         for group in self.groups.groups_mut() {
             let middles = std::mem::take(&mut group.middles);
             for (middles, nodes) in middles.chunks(SET_SIZE).zip(group.nodes.chunks(SET_SIZE)) {
-                cache.compile(middles, nodes, &mut group.sets, &mut faults);
+                cache.compile(middles, nodes, &mut group.sets, &mut errors);
             }
         }
-        faults
+        errors
     }
 
-    /// In file order. Bytes that are not UTF-8 are read as U+FFFD, which `.` and `[^/]` match.
+    /// The matching nodes, in file order. Bytes that are not UTF-8 are read as U+FFFD, which `.` and `[^/]` match.
     pub fn find(&self, value: &[u8]) -> Found {
         let mut found = Found::new();
         self.groups.find(value, |group, middle| {
@@ -84,20 +88,20 @@ impl RegexCache {
         middles: &[String],
         nodes: &[NodeId],
         sets: &mut Vec<Arc<RegexSet>>,
-        faults: &mut Vec<(NodeId, String)>,
+        errors: &mut Vec<(NodeId, String)>,
     ) {
         match self.set_of(middles) {
             Ok(set) => sets.push(set),
-            // A regex error draws the pattern, and names the fault in its last line.
+            // A regex error draws the pattern, and names the problem in its last line.
             Err(error) if nodes.len() == 1 => {
                 let error = error.to_string();
-                faults.push((nodes[0], error.lines().last().unwrap_or_default().trim_start_matches("error: ").into()));
+                errors.push((nodes[0], error.lines().last().unwrap_or_default().trim_start_matches("error: ").into()));
             }
-            // One is faulty, or together they are too large.
+            // One is invalid, or together they are too large.
             Err(_) => {
                 let half = nodes.len() / 2;
-                self.compile(&middles[..half], &nodes[..half], sets, faults);
-                self.compile(&middles[half..], &nodes[half..], sets, faults);
+                self.compile(&middles[..half], &nodes[..half], sets, errors);
+                self.compile(&middles[half..], &nodes[half..], sets, errors);
             }
         }
     }
@@ -106,9 +110,9 @@ impl RegexCache {
         if let Some(set) = self.sets.get(middles) {
             return Ok(set.clone());
         }
-        // Parsed bare too: `a)|(b` would pass once wrapped, and an error should be about what the user wrote.
+        // Each is also parsed unwrapped: `a)|(b` would pass once wrapped, and an error should be about what the user wrote.
         for middle in middles.iter().filter(|middle| middles.len() == 1 || middle.contains(')')) {
-            // With no room, compiling stops right after parsing.
+            // With a size limit of 0, compiling stops right after parsing.
             if let Err(error @ regex::Error::Syntax(_)) = RegexBuilder::new(middle).size_limit(0).build() {
                 return Err(error);
             }
@@ -124,62 +128,45 @@ pub(super) fn may_match(pattern: &str, value: &str) -> bool {
     value.starts_with(&prefix) && value.ends_with(&suffix)
 }
 
-/// The literal start, the rest, and the literal end. With any syntax that could tie them together, all is the rest.
+/// Splits a pattern into its literal prefix, the rest, and its literal suffix. If it is invalid, or if flags or
+/// assertions could make the parts depend on each other, the whole pattern is the rest.
 fn split(pattern: &str) -> (String, &str, String) {
-    let unanchored = pattern.strip_prefix('^').unwrap_or(pattern);
-    let unanchored = unanchored.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(unanchored);
-    let Some(tokens) = tokens(unanchored) else { return (String::new(), pattern, String::new()) };
-    let start = tokens.iter().position(|token| token.literal.is_none()).unwrap_or(tokens.len());
-    let end = tokens.iter().rposition(|token| token.literal.is_none()).map_or(start, |last| last + 1);
-    let text = |tokens: &[Token]| tokens.iter().filter_map(|token| token.literal).collect();
-    let offset = |position: usize| tokens.get(position).map_or(unanchored.len(), |token| token.offset);
-    (text(&tokens[..start]), &unanchored[offset(start)..offset(end)], text(&tokens[end..]))
-}
-
-struct Token {
-    offset: usize,
-    /// The character that it matches exactly once, if that is all it does.
-    literal: Option<char>,
-}
-
-/// `None` for flags, assertions, alternatives at the top, and every form that is not plainly safe to cut around.
-fn tokens(pattern: &str) -> Option<Vec<Token>> {
-    let mut tokens: Vec<Token> = Vec::new();
-    let mut depth = 0_usize;
-    let mut characters = pattern.char_indices();
-    while let Some((offset, character)) = characters.next() {
-        let rest = characters.as_str();
-        let mut literal = None;
-        match character {
-            '\\' => match characters.next()?.1 {
-                'd' | 'D' | 's' | 'S' | 'w' | 'W' => {}
-                escaped if escaped.is_ascii_punctuation() && !matches!(escaped, '<' | '>') => literal = Some(escaped),
-                _ => return None,
-            },
-            '[' if rest.starts_with(']') || rest.starts_with("^]") => return None,
-            '[' => loop {
-                match characters.next()?.1 {
-                    ']' => break,
-                    '[' => return None,
-                    '\\' => _ = characters.next(),
-                    _ => {}
-                }
-            },
-            '(' if rest.starts_with('?') && !rest.starts_with("?:") => return None,
-            '(' => depth += 1,
-            ')' => depth = depth.checked_sub(1)?,
-            '|' if depth == 0 => return None,
-            '^' | '$' => return None,
-            '*' | '+' | '?' | '{' => {
-                tokens.last_mut()?.literal = None;
-                if character == '{' {
-                    characters.find(|&(_, character)| character == '}')?;
-                }
-            }
-            '.' | '|' | char::REPLACEMENT_CHARACTER => {}
-            _ => literal = Some(character),
-        }
-        tokens.push(Token { offset, literal: literal.filter(|_| depth == 0) });
+    let whole = (String::new(), pattern, String::new());
+    let Ok(ast) = Parser::new().parse(pattern) else { return whole };
+    let mut items = if let Ast::Concat(concat) = &ast { &concat.asts[..] } else { std::slice::from_ref(&ast) };
+    let is_anchor = |ast: &Ast, kind| matches!(ast, Ast::Assertion(assertion) if assertion.kind == kind);
+    if items.first().is_some_and(|first| is_anchor(first, AssertionKind::StartLine)) {
+        items = &items[1..];
     }
-    Some(tokens)
+    if items.last().is_some_and(|last| is_anchor(last, AssertionKind::EndLine)) {
+        items = &items[..items.len() - 1];
+    }
+    if items.iter().any(has_flags_or_assertions) {
+        return whole;
+    }
+    // U+FFFD also matches invalid UTF-8, so it cannot be compared as bytes.
+    let literal = |ast: &Ast| match ast {
+        Ast::Literal(literal) if literal.c != char::REPLACEMENT_CHARACTER => Some(literal.c),
+        _ => None,
+    };
+    let text = |items: &[Ast]| items.iter().map_while(literal).collect();
+    let is_middle = |ast: &Ast| literal(ast).is_none();
+    match items.iter().position(is_middle).zip(items.iter().rposition(is_middle)) {
+        Some((first, last)) => {
+            let middle = items[first].span().start.offset..items[last].span().end.offset;
+            (text(items), &pattern[middle], text(&items[last + 1..]))
+        }
+        None => (text(items), "", String::new()),
+    }
+}
+
+fn has_flags_or_assertions(ast: &Ast) -> bool {
+    match ast {
+        Ast::Flags(_) | Ast::Assertion(_) => true,
+        Ast::Repetition(repetition) => has_flags_or_assertions(&repetition.ast),
+        Ast::Group(group) => has_flags_or_assertions(&group.ast),
+        Ast::Alternation(alternation) => alternation.asts.iter().any(has_flags_or_assertions),
+        Ast::Concat(concat) => concat.asts.iter().any(has_flags_or_assertions),
+        _ => false,
+    }
 }

@@ -1,4 +1,4 @@
-//! Values in which `*` stands for any run of bytes.
+//! Matches wildcard values, in which `*` stands for any run of bytes.
 
 use memchr::memmem;
 
@@ -12,12 +12,14 @@ pub fn is_wildcard(value: &str) -> bool {
     value.contains('*')
 }
 
+/// The wildcard values of sibling nodes.
 #[derive(Default)]
 pub(super) struct Wildcards {
     groups: Affixes<Vec<Wildcard>>,
     longest_group: usize,
 }
 
+/// One wildcard, without the prefix and suffix that its group has matched.
 struct Wildcard {
     /// The literal parts between the first star and the last.
     inner: Box<[memmem::Finder<'static>]>,
@@ -32,7 +34,7 @@ impl Wildcards {
         self.longest_group = self.longest_group.max(group.len());
     }
 
-    /// In file order.
+    /// The matching nodes, in file order.
     pub fn find(&self, value: &[u8]) -> Found {
         let mut found = Found::new();
         self.groups.find(value, |group, middle| {

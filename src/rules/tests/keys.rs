@@ -1,7 +1,6 @@
 use super::*;
 use crate::bucket::Period;
-use crate::rules::files::Source;
-use crate::rules::format::Manifests;
+use crate::rules::format::{FileContent, Manifests};
 use crate::rules::{Capabilities, RuleSettings};
 
 /// The start of the SHA-256 of `abc`.
@@ -112,8 +111,8 @@ fn an_override_shares_the_counter_of_the_rule() {
             use_calendar_month_rate_limit: calendar,
             ..Default::default()
         };
-        let source = Source { path: "d.yaml".into(), bytes: text.into() };
-        let rules = RuleSet::build(&[source], &settings, Capabilities::ALL, Manifests::Refuse).unwrap();
+        let source = FileContent { path: "d.yaml".into(), bytes: text.into() };
+        let rules = RuleSet::from_files(&[source], &settings, Capabilities::ALL, Manifests::Refuse).unwrap();
         let entries = entries("tenant=t");
         let (limit, key) = rules.domains()[0].override_bucket(&entries, 1, Period::Months(1), &mut BytesMut::new());
         assert_eq!(key.to_string(), expected);

@@ -1,11 +1,13 @@
 //! The rules as the limiter sees them: text in, matches and keys out.
 
-mod faults;
+mod findings;
 mod keys;
 mod matching;
+mod merges;
 mod properties;
 mod reading;
 mod rollout;
+mod sources;
 
 use bytes::BytesMut;
 
@@ -47,7 +49,7 @@ fn enforced_keys(rules: &RuleSet, entries: &[Entry<'_>]) -> Vec<String> {
     reached.map(|rule| rule.key(entries, false, &mut BytesMut::new()).to_string()).collect()
 }
 
-fn trial_keys(rules: &RuleSet, entries: &[Entry<'_>]) -> Vec<String> {
+fn shadow_keys(rules: &RuleSet, entries: &[Entry<'_>]) -> Vec<String> {
     let matches = rules.domains()[0].lookup(entries, None);
     let reached = matches.shadow.iter().copied().chain(matches.trial_rate_limit);
     reached.map(|rule| rule.key(entries, true, &mut BytesMut::new()).to_string()).collect()

@@ -107,7 +107,7 @@ fn adding_trials_changes_nothing_that_is_enforced() {
             };
             assert_eq!(outcome(&plain), outcome(&tried), "seed {seed}, {entries:?}");
             enforced.extend(enforced_keys(&tried, &entries));
-            trial.extend(trial_keys(&tried, &entries));
+            trial.extend(shadow_keys(&tried, &entries));
         }
         assert_eq!(enforced.intersection(&trial).next(), None, "seed {seed}");
         trials_met += trial.len();

@@ -105,3 +105,17 @@ fn the_digest_follows_the_rules_and_not_the_comments() {
     assert_eq!(digest(CLEAN), digest(&format!("# note\n\n{CLEAN}")));
     assert_ne!(digest(CLEAN), digest(&CLEAN.replace("1000", "1001")));
 }
+
+#[test]
+fn a_block_scalar_may_end_the_file() {
+    for (block, value) in [("|-\n    x", "x"), ("|\n    x", "x"), (">\n    x", "x"), ("|\n    x\n", "x\n")] {
+        let rules = rules(&format!("- key: k\n  limits: [{{rate: 1/s}}]\n  value: {block}"));
+        assert!(rules.dump().starts_with(&format!("api.k_{value}: ")), "{block}");
+    }
+}
+
+#[test]
+fn brackets_need_no_indentation() {
+    let text = "domain: api\ndescriptors: [\n{key: k, value: !!str null, limits: [{rate: 1/s}]}\n]";
+    assert_eq!(counts(&RuleSet::parse(text).unwrap(), "k=null"), [1]);
+}

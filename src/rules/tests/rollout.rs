@@ -11,7 +11,7 @@ fn a_shadow_node_runs_beside_the_enforced_one_and_leaves_its_children_enforced()
     let matches = lookup(&rules, "tenant=a");
     assert_eq!((counts(&rules, "tenant=a"), window_count(&rules, "tenant=a")), (vec![100], Some(9)));
     assert_eq!((matches.cost, matches.shadow_cost, matches.on_failure), (1, 3, None));
-    assert_eq!(trial_keys(&rules, &entries("tenant=a")), ["rl:{a}:api:tb/1s!shadow", "rl:{a}:api:tb/1min"]);
+    assert_eq!(shadow_keys(&rules, &entries("tenant=a")), ["rl:{a}:api:tb/1s!shadow", "rl:{a}:api:tb/1min"]);
     assert_eq!(counts(&rules, "tenant=b route=/"), [100, 5]);
 }
 
@@ -20,7 +20,7 @@ fn a_trial_keeps_its_future_key_unless_another_limit_reaches_it() {
     let beside = |other: &str| {
         let trial = "- {key: route, value: /a, limits: [{rate: 1/s, shadow_mode: true}]}";
         let rules = rules(&format!("{trial}\n- {{key: route, {other}, limits: [{{rate: 2/s}}]}}"));
-        trial_keys(&rules, &entries("route=/a")).concat()
+        shadow_keys(&rules, &entries("route=/a")).concat()
     };
     for other in ["value: /b", "value: '/b*'", "regex: '/b.*'", "cidr: 10.0.0.0/8", "value: '*', share_threshold: true"]
     {
@@ -36,7 +36,7 @@ fn a_node_can_try_a_new_count_beside_the_old() {
     let rules = rules("- {key: tenant, limits: [{rate: 5/s, shadow_mode: true}, {rate: 9/s}]}");
     let ids: Vec<_> = rules.domains()[0].rules().map(|rule| rule.id.as_str()).collect();
     assert_eq!(ids, ["tenant:tb/1s!shadow", "tenant:tb/1s"]);
-    assert_eq!(trial_keys(&rules, &entries("tenant=a")), ["rl:{a}:api:tb/1s!shadow"]);
+    assert_eq!(shadow_keys(&rules, &entries("tenant=a")), ["rl:{a}:api:tb/1s!shadow"]);
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_canary_rate_limit_leaves_the_older_one_to_those_not_chosen() {
     };
     assert_eq!((reached("acme"), reached("globex")), ((Some(1), None), (Some(9), Some(1))));
     // All tenants meet in a route's bucket, so the others' trial must stay out of acme's.
-    assert_eq!(trial_keys(&rules, &entries("route=/a")), ["rl:{route=/a}:api:rl/1min!shadow"]);
+    assert_eq!(shadow_keys(&rules, &entries("route=/a")), ["rl:{route=/a}:api:rl/1min!shadow"]);
 }
 
 fn chosen(key: &str, percent: u32, rest: &str) -> Vec<usize> {

@@ -5,15 +5,15 @@ use std::borrow::Cow;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
-use super::limit::ALGORITHMS;
-use super::types::RuleFile;
+use super::{ALGORITHMS, DomainConfig};
 use crate::rules::period::UNITS;
 
-/// Draft 7, which every editor reads.
+/// The schema is in draft 7, which every editor reads.
 pub fn json_schema() -> serde_json::Value {
-    SchemaSettings::draft07().into_generator().into_root_schema_for::<RuleFile>().to_value()
+    SchemaSettings::draft07().into_generator().into_root_schema_for::<DomainConfig>().to_value()
 }
 
+/// Defines marker types that stand for the accepted spellings of a scalar.
 macro_rules! scalars {
     ($($name:ident => $schema:tt)*) => {$(
         pub struct $name;
@@ -49,7 +49,7 @@ scalars! {
     }
 }
 
-/// The patterns of JSON Schema have no flag for this.
+/// A pattern for any of `words` in any letter case. JSON Schema has no case-insensitive flag.
 fn any_case<'w>(words: impl IntoIterator<Item = &'w str>) -> String {
     let either = |letter: char| format!("[{letter}{}]", letter.to_ascii_uppercase());
     let words: Vec<String> = words.into_iter().map(|word| word.chars().map(either).collect()).collect();

@@ -1,8 +1,7 @@
 //! Errors and warnings.
 
 use super::*;
-use crate::rules::files::Source;
-use crate::rules::format::Manifests;
+use crate::rules::format::{FileContent, Manifests};
 use crate::rules::{Capabilities, RuleSettings};
 
 /// `expected` has a line and a part of the message or hint for each finding.
@@ -85,6 +84,7 @@ fn each_mistake_in_a_node_gets_its_own_message() {
         ("key: k, shadowmode: true", "did you mean `shadow_mode`?"),
         ("key: k, value: [a, b]", "under `values`"),
         ("key: k, value: !x y", "no !tag"),
+        ("key: k, values: [!x, y]", "no !tag"),
         ("key: k, value: *x", "quote a value"),
         ("key: k, values: []", "remove it to match every value"),
         ("key: k, regex: null", "remove it to match every value"),
@@ -121,6 +121,8 @@ fn a_file_that_is_no_rule_file_says_why() {
         ("- key: a", 1, "domain: NAME"),
         ("domain: d\ndescriptors:\n\t- key: a", 3, "not tabs"),
         ("domain:\u{a0}d\ndescriptors: []", 1, "no-break space"),
+        ("domain: d\nname: \u{1}", 2, "control characters"),
+        ("domain: \"d\\", 2, "not valid YAML"),
         ("```yaml\ndomain: d\n```", 1, "Markdown fence"),
         ("domain: d\n---\ndomain: d", 3, "MERGE_DOMAIN_CONFIG"),
         ("apiVersion: v1\nkind: ConfigMap", 1, "Kubernetes manifest"),
@@ -132,8 +134,9 @@ fn a_file_that_is_no_rule_file_says_why() {
 }
 
 fn build(files: &[&[u8]], settings: &RuleSettings) -> Result<RuleSet, Vec<Finding>> {
-    let sources: Vec<_> = files.iter().map(|&bytes| Source { path: "f".into(), bytes: bytes.into() }).collect();
-    RuleSet::build(&sources, settings, Capabilities { global_redis: false }, Manifests::Refuse).map_err(|e| e.errors)
+    let sources: Vec<_> = files.iter().map(|&bytes| FileContent { path: "f".into(), bytes: bytes.into() }).collect();
+    RuleSet::from_files(&sources, settings, Capabilities { global_redis: false }, Manifests::Refuse)
+        .map_err(|e| e.errors)
 }
 
 #[test]
@@ -171,14 +174,14 @@ fn a_million_open_brackets_are_refused_unless_they_are_text() {
 }
 
 #[test]
-fn a_budget_on_trial_beside_an_ordinary_limit_draws_a_warning() {
-    let trial = "{name: new, rate: 9/h, charge: after, shadow_mode: true}";
+fn a_shadow_budget_beside_an_ordinary_limit_draws_a_warning() {
+    let shadow = "{name: new, rate: 9/h, charge: after, shadow_mode: true}";
     let rules = rules(&format!(
-        "- {{key: a, limits: [{{rate: 1/s}}], descriptors: [{{key: b, limits: [{trial}]}}]}}
-- {{key: a, value: x, limits: [{trial}]}}
-- {{key: c, limits: [{trial}], descriptors: [{{key: d, rate_limit: {{unit: day, requests_per_unit: 1}}}}]}}
-- {{key: alone, limits: [{trial}]}}
-- {{key: replacing, limits: [{trial}, {{rate: 1/s}}, {{rate: 5/h, charge: after}}]}}"
+        "- {{key: a, limits: [{{rate: 1/s}}], descriptors: [{{key: b, limits: [{shadow}]}}]}}
+- {{key: a, value: x, limits: [{shadow}]}}
+- {{key: c, limits: [{shadow}], descriptors: [{{key: d, rate_limit: {{unit: day, requests_per_unit: 1}}}}]}}
+- {{key: alone, limits: [{shadow}]}}
+- {{key: replacing, limits: [{shadow}, {{rate: 1/s}}, {{rate: 5/h, charge: after}}]}}"
     ));
     assert_findings(rules.warnings(), &[3, 4, 5].map(|line| (line, "a descriptor of its own")));
 }

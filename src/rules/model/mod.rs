@@ -1,18 +1,42 @@
-//! What a rule file says. The comments on fields are the descriptions in the JSON Schema.
+//! Rules as plain data: what every source produces, and what validation and compilation take.
+//!
+//! The comments on types and fields are also the descriptions in the JSON Schema. A source that has no files leaves
+//! each `line` at 0.
+
+mod schema;
+
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
 
-use super::schema::{AlgorithmName, Count, Flag, Networks, PeriodText, RateText, Text, UnitName};
-use crate::bucket::{Algorithm, Period};
-use crate::rules::{Mode, Origin, Policy};
+pub use self::schema::json_schema;
+use self::schema::{AlgorithmName, Count, Flag, Networks, PeriodText, RateText, Text, UnitName};
+use super::period::MINUTE;
+use super::{Mode, Origin, Policy};
+use crate::bucket::{Algorithm, Limit, MAX_COUNT, Period};
+
+/// The algorithms that `algorithm` can name.
+pub(super) const ALGORITHMS: [Algorithm; 5] = [
+    Algorithm::TokenBucket,
+    Algorithm::LeakyBucket,
+    Algorithm::FixedWindow,
+    Algorithm::SlidingWindow,
+    Algorithm::SlidingLog,
+];
+pub(super) const COUNTS: RangeInclusive<u64> = 0..=MAX_COUNT;
+pub(super) const BURSTS: RangeInclusive<u64> = 1..=MAX_COUNT;
+pub(super) const PERCENTS: RangeInclusive<f64> = 0.0..=100.0;
+const DEFAULT_TIMEOUT: Period = Period::Micros(MINUTE);
 
 /// The rate limits of one domain.
-#[derive(JsonSchema)]
+#[derive(Clone, Debug, Default, JsonSchema)]
 #[schemars(deny_unknown_fields, title = "tidegate rules")]
-pub struct RuleFile {
+pub struct DomainConfig {
+    /// The file and line, or the name of the resource, that messages show.
     #[schemars(skip)]
     pub origin: Origin,
+    /// A hash of the content. It must change when the rules do, and be the same on every replica.
     #[schemars(skip)]
     pub digest: u64,
     /// The `domain` of Envoy's rate limit filter.
@@ -40,14 +64,14 @@ pub struct RuleFile {
 }
 
 /// A node: it matches one entry of a descriptor.
-#[derive(Default, JsonSchema)]
+#[derive(Clone, Debug, Default, JsonSchema)]
 #[schemars(deny_unknown_fields)]
 pub struct Descriptor {
     #[schemars(skip)]
     pub line: usize,
-    /// Whether an error has left it unclear which values it is for.
+    /// Set once an error in the key or matcher has been reported, so that no second error follows from it.
     #[schemars(skip)]
-    pub unclear: bool,
+    pub has_invalid_matcher: bool,
     /// The entry's key. With no `value`, `values`, `regex` or `cidr`, any value matches.
     #[schemars(with = "Text")]
     pub key: String,
@@ -103,12 +127,15 @@ pub struct Descriptor {
 }
 
 /// A `rate`, or a number of `concurrent` requests.
-#[derive(Default, JsonSchema)]
+#[derive(Clone, Debug, Default, JsonSchema)]
 #[schemars(deny_unknown_fields, rename = "Limit")]
 #[schemars(extend("oneOf" = [{"required": ["rate"]}, {"required": ["concurrent"]}]))]
 pub struct LimitItem {
     #[schemars(skip)]
     pub line: usize,
+    /// Set by a source that reported an error here and left a value out, so that no second error follows from it.
+    #[schemars(skip)]
+    pub is_incomplete: bool,
     /// COUNT/PERIOD, such as `100/s`, `5/15min` or `10 per minute`.
     #[schemars(with = "Option<RateText>")]
     pub rate: Option<(u64, Period)>,
@@ -141,11 +168,15 @@ pub struct LimitItem {
     pub scope: Option<Scope>,
 }
 
-#[derive(Default, JsonSchema)]
+/// One fixed window, as in envoyproxy/ratelimit.
+#[derive(Clone, Debug, Default, JsonSchema)]
 #[schemars(deny_unknown_fields, rename = "RateLimit")]
 pub struct RateLimitBlock {
     #[schemars(skip)]
     pub line: usize,
+    /// Set by a source that reported an error here and left a value out, so that no second error follows from it.
+    #[schemars(skip)]
+    pub is_incomplete: bool,
     /// The window: second, minute, hour, day, week, month or year.
     #[schemars(with = "Option<UnitName>")]
     pub unit: Option<Period>,
@@ -163,14 +194,18 @@ pub struct RateLimitBlock {
     pub replaces: Vec<Replaced>,
 }
 
-#[derive(JsonSchema)]
+/// Names a `rate_limit` that another one replaces.
+#[derive(Clone, Debug, Default, JsonSchema)]
 #[schemars(deny_unknown_fields)]
 pub struct Replaced {
+    #[schemars(skip)]
+    pub line: usize,
     #[schemars(with = "Text")]
     pub name: String,
 }
 
-#[derive(Default, JsonSchema)]
+/// The tenants for which a canary rule is enforced.
+#[derive(Clone, Debug, Default, JsonSchema)]
 #[schemars(deny_unknown_fields)]
 pub struct Enforce {
     /// A stable share of the tenants, contained in every larger one. Default: 0.
@@ -181,16 +216,37 @@ pub struct Enforce {
     pub tenants: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, JsonSchema, clap::ValueEnum)]
+/// Whether a hit is charged before the request is served, or after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, JsonSchema)]
 #[schemars(rename_all = "lowercase")]
 pub enum ChargeTime {
     Before,
     After,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, JsonSchema, clap::ValueEnum)]
+/// Whether each region has its own bucket, or all share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, JsonSchema)]
 #[schemars(rename_all = "lowercase")]
 pub enum Scope {
     Regional,
     Global,
+}
+
+impl LimitItem {
+    pub(super) fn limit(&self) -> Limit {
+        let limit = match self.rate {
+            Some((count, period)) => {
+                Limit::new(self.algorithm.unwrap_or(Algorithm::TokenBucket), count, period, self.burst)
+            }
+            None => {
+                let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
+                Limit::new(Algorithm::Concurrent, self.concurrent.unwrap_or_default(), timeout, None)
+            }
+        };
+        if self.charge == Some(ChargeTime::After) { limit.with_debt() } else { limit }
+    }
+
+    pub(super) fn is_global(&self) -> bool {
+        self.scope == Some(Scope::Global)
+    }
 }
