@@ -21,8 +21,8 @@ local HEADER, ENTRY, MAX_ENTRIES = 28, 16, 10000
 -- Offsets in ARGV[1] from a limit's stamp, from a decision's deadline, and from a charge's key.
 local PARAM_A, PARAM_B, CEILING, CHARGES, RECORD, MODE, MOST_USED, TAKE = 1, 2, 3, 1, 2, 1, 2, 3
 -- A loaded key: tokens in use, `extra`, the usage at which refunds stop, whether to write it back, the bytes of its
--- log or record, the index of its limit, and the usage that the current decision old_stamp checked against.
-local USED, EXTRA, LEAST, CHANGED, BYTES, LIMIT, CHECKED = 1, 2, 3, 4, 5, 6, 7
+-- log or record, and the index of its limit.
+local USED, EXTRA, LEAST, CHANGED, BYTES, LIMIT = 1, 2, 3, 4, 5, 6
 
 local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -109,7 +109,7 @@ for k = 1, count do
   else -- a record
     log = value
   end
-  buckets[k] = { used, extra, least, changed, log, limit, used }
+  buckets[k] = { used, extra, least, changed, log, limit }
 end
 
 -- Decide: at one instant every algorithm is just a count of tokens in use.
@@ -127,29 +127,29 @@ while args[at] do
     reply[length] = charges
     local admitted, shadow_passed, quota_left = true, true, nil
     for i = first_charge, at - 1, 4 do
-      local bucket = buckets[args[i]]
-      local role, used = args[i + MODE], bucket[USED]
-      local room = used <= args[i + MOST_USED]
-      bucket[CHECKED] = used
+      local role, room = args[i + MODE], buckets[args[i]][USED] <= args[i + MOST_USED]
       if role > 3 then role = role % 4 end
       if role == QUOTA then
         quota_left = quota_left or room
       elseif not room then
         if role == VETO then admitted = false elseif role == SHADOW then shadow_passed = false end
       end
+      -- A negated key tells the next loop that the charge had no room, without another table access.
+      if not room then args[i] = -args[i] end
     end
     if quota_left == false then admitted = false end
 
     for i = first_charge, at - 1, 4 do
-      local bucket, mode, most_used, take = buckets[args[i]], args[i + MODE], args[i + MOST_USED], args[i + TAKE]
-      local room, slot = bucket[CHECKED] <= most_used, 0
+      local k, mode, take, room, slot = args[i], args[i + MODE], args[i + TAKE], 1, 0
+      if k < 0 then k, room = -k, 0 end
+      local bucket = buckets[k]
       local before, extra, least, log = bucket[USED], bucket[EXTRA], bucket[LEAST], bucket[BYTES]
       local used, role = before, mode
       if mode > 3 then role, mode, slot = mode % 4, mode % 16, (mode - mode % 16) / 16 end
-      if not (mode - role == ALWAYS or (room and admitted and (shadow_passed or role ~= SHADOW))) then
+      if not (mode - role == ALWAYS or (room == 1 and admitted and (shadow_passed or role ~= SHADOW))) then
         take = 0
       elseif mode >= UP_TO then
-        take = math.max(math.min(take, most_used + 1 - before), 0)
+        take = math.max(math.min(take, args[i + MOST_USED] + 1 - before), 0)
       end
 
       if log then
@@ -174,7 +174,7 @@ while args[at] do
           log = log:sub(1, math.max(before + take, 0) * ENTRY)
         end
         bucket[BYTES], used = log, #log / ENTRY
-        local nth, lasts = used - most_used, args[bucket[LIMIT] + PARAM_A] - extra
+        local nth, lasts = used - args[i + MOST_USED], args[bucket[LIMIT] + PARAM_A] - extra
         -- A log's reply has two waits in place of these: until it is empty, and until this charge has room.
         least = take > 0 and extra + lasts or used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
         extra = nth >= 1 and nth <= used and read('<d', log, (nth - 1) * ENTRY + 1) + lasts or 0
@@ -188,7 +188,7 @@ while args[at] do
         end
       end
       if used ~= before then bucket[USED], bucket[CHANGED] = used, true end
-      reply[length + 1], reply[length + 2] = 2 * (used - before) + (room and 1 or 0), used
+      reply[length + 1], reply[length + 2] = 2 * (used - before) + room, used
       reply[length + 3], reply[length + 4], length = extra, least, length + 4
     end
 
