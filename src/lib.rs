@@ -1,17 +1,44 @@
 //! A rate limit service for Envoy and Istio.
 //!
-//! A request flows one way: [`server`] accepts it, [`api`] decodes it, [`limiter`] matches it against the [`rules`]
-//! and has a [`store`] charge each [`bucket`]. [`telemetry`] and [`fleet`] watch the answers.
+//! This crate is a program, and has no stable Rust API. Its interfaces are the `tidegate` command, the rule files, the
+//! ports and the metrics, which the README and `docs/` describe. A module is `pub` only because the binary, the tests,
+//! the benchmarks or the fuzz targets use it, and it may change in any release.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `cli` | Parses the command line, and runs a command |
+//! | `server` | Starts the threads and listeners, and shuts them down |
+//! | `api` | Decodes gRPC and HTTP calls, and encodes the answers |
+//! | `limiter` | Turns a request into charges, sends them to a store and builds the answer |
+//! | `rules` | Loads the rules, and finds those that match a descriptor |
+//! | `store` | Keeps the buckets, in Redis or in memory |
+//! | `bucket` | Holds the arithmetic of the algorithms |
+//! | `telemetry` | Exports metrics and traces |
+//! | `fleet` | Shares heartbeats, activity and the kill switch between replicas |
+//! | `operate` | Runs an operator's actions, for the admin port and the command line |
+//! | `settings` | Helps the other modules read flags and environment variables |
+//! | `clock` | Supplies the time |
 
+#[doc(hidden)]
 pub mod api;
+#[doc(hidden)]
 pub mod bucket;
+#[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
 pub mod clock;
+#[doc(hidden)]
 pub mod fleet;
+#[doc(hidden)]
 pub mod limiter;
-pub mod operate;
+mod operate;
+#[doc(hidden)]
 pub mod rules;
+#[doc(hidden)]
 pub mod server;
+#[doc(hidden)]
 pub mod settings;
+#[doc(hidden)]
 pub mod store;
+#[doc(hidden)]
 pub mod telemetry;

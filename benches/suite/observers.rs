@@ -9,7 +9,7 @@ use tidegate::fleet::Fleet;
 use tidegate::limiter::{Descriptor, Engine, Limiter, Request, Verdict};
 use tidegate::rules::Entry;
 use tidegate::rules::{Capabilities, LiveRules};
-use tidegate::settings::Settings;
+use tidegate::server::Settings;
 use tidegate::store::Stores;
 use tidegate::telemetry::Telemetry;
 

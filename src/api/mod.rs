@@ -1,7 +1,10 @@
-//! The front ends. Only this module knows protobuf and HTTP.
+//! The service's ports. They decode a call, pass it to the limiter and encode the answer.
 
-pub mod admin;
-pub mod grpc;
-pub mod http;
+pub(crate) mod admin;
+pub(crate) mod body;
+pub(crate) mod grpc;
+pub(crate) mod health;
+pub(crate) mod http;
 mod reply;
+mod trace_headers;
 pub mod wire;

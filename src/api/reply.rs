@@ -7,21 +7,21 @@ use http_body_util::Full;
 
 pub type Response = http::Response<Full<Bytes>>;
 
-/// Why a request was not served.
+/// The status and message of a request that was not served.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Failure {
+pub struct HttpError {
     pub status: StatusCode,
     message: String,
 }
 
-impl Failure {
-    pub(super) fn new(status: StatusCode, message: impl ToString) -> Failure {
-        Failure { status, message: message.to_string() }
+impl HttpError {
+    pub(super) fn new(status: StatusCode, message: impl ToString) -> HttpError {
+        HttpError { status, message: message.to_string() }
     }
 
-    pub(super) fn bad_request(message: impl ToString) -> Failure {
-        Failure::new(StatusCode::BAD_REQUEST, message)
+    pub(super) fn bad_request(message: impl ToString) -> HttpError {
+        HttpError::new(StatusCode::BAD_REQUEST, message)
     }
 
     pub(super) fn response(&self) -> Response {

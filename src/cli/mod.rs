@@ -11,7 +11,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::rules::LoadError;
-use crate::settings::{Settings, environment};
+use crate::server::Settings;
+use crate::settings::environment;
 
 /// What a shell reports for a program that SIGPIPE ended.
 const CLOSED_PIPE: u8 = 141;

@@ -18,7 +18,7 @@ pub use self::buckets::{BucketStatus, BucketsReport, Inspect, Reset, Target, Tar
 pub use self::mode::{ModeReport, SetMode};
 pub use self::rule_summary::RuleSummary;
 pub use self::status::{DomainStatus, Status, StatusReport};
-pub use self::top::{RuleTraffic, Top, TopBucket, TopReport};
+pub use self::top::{Top, TopBucket, TopReport};
 use crate::fleet::{FanoutResult, Fleet, FleetClient};
 use crate::limiter::{InvalidRequest, Limiter};
 use crate::rules::{Domain, LiveRules, RuleSet};

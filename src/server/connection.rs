@@ -1,4 +1,4 @@
-//! One connection's life: its protocol settings, its time limits and its graceful end.
+//! Serves one connection, with its protocol limits, timeouts and graceful shutdown.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -16,10 +16,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::ServerSettings;
-use super::batched::Batched;
 use super::listener::Stream;
-use super::tls::Handshake;
+use super::non_vectored::NonVectored;
+use super::settings::ServerSettings;
+use super::tls::TlsHandshake;
 use crate::api::grpc::GrpcApi;
 use crate::api::http::Response;
 
@@ -28,6 +28,7 @@ const MAX_STREAMS: u32 = 4096;
 const MAX_RESET_STREAMS: usize = 10_000;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
+/// Runs each HTTP/2 stream on its connection's thread.
 #[derive(Clone, Copy)]
 struct LocalExecutor;
 
@@ -39,7 +40,7 @@ impl<F: Future<Output = ()> + 'static> hyper::rt::Executor<F> for LocalExecutor 
 
 pub async fn serve_grpc(
     stream: Stream,
-    handshake: Option<Handshake>,
+    handshake: Option<TlsHandshake>,
     api: Rc<GrpcApi>,
     settings: &ServerSettings,
     closing: &CancellationToken,
@@ -47,7 +48,7 @@ pub async fn serve_grpc(
     let Some(handshake) = handshake else { return serve_http2(stream, api, settings, closing).await };
     match timeout(settings.read_timeout, handshake.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
         Ok(stream) => serve_http2(stream, api, settings, closing).await,
-        // A TCP probe connects and leaves, which is no news.
+        // A TCP probe connects and leaves, which is not worth a log line.
         Err(error) if error.kind() != io::ErrorKind::InvalidData => tracing::debug!(%error, "no TLS handshake"),
         Err(error) => tracing::info!(%error, "refused a TLS handshake"),
     }
@@ -72,7 +73,7 @@ async fn serve_http2(
             .max_pending_accept_reset_streams(MAX_RESET_STREAMS)
             .max_local_error_reset_streams(MAX_RESET_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
-            .serve_connection(Batched(TokioIo::new(stream)), service)
+            .serve_connection(NonVectored(TokioIo::new(stream)), service)
     );
     let never_called = async {
         sleep(settings.idle_timeout).await;
@@ -83,14 +84,14 @@ async fn serve_http2(
     // The jitter keeps connections that were made together from all leaving together.
     let age = settings.grpc_max_connection_age.mul_f64(rand::random_range(0.9..1.1));
     let grace = tokio::select! {
-        outcome = connection.as_mut() => return report(outcome),
+        outcome = connection.as_mut() => return log_error(outcome),
         () = closing.cancelled() => Duration::ZERO,
         () = never_called => settings.read_timeout,
         () = sleep_unless_zero(age) => settings.grpc_max_connection_age_grace,
     };
     connection.as_mut().graceful_shutdown();
     tokio::select! {
-        outcome = connection => report(outcome),
+        outcome = connection => log_error(outcome),
         () = sleep_unless_zero(grace) => {}
     }
 }
@@ -110,17 +111,17 @@ pub async fn serve_http<F: Future<Output = Response>>(
             .serve_connection(TokioIo::new(stream), service)
     );
     tokio::select! {
-        outcome = connection.as_mut() => return report(outcome),
+        outcome = connection.as_mut() => return log_error(outcome),
         () = closing.cancelled() => connection.as_mut().graceful_shutdown(),
     }
-    report(connection.await);
+    log_error(connection.await);
 }
 
 async fn sleep_unless_zero(duration: Duration) {
     if duration.is_zero() { std::future::pending().await } else { sleep(duration).await }
 }
 
-fn report(outcome: hyper::Result<()>) {
+fn log_error(outcome: hyper::Result<()>) {
     if let Err(error) = outcome {
         tracing::debug!(%error, "a connection ended");
     }

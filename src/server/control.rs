@@ -12,56 +12,56 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::listener::{Accepted, Listener};
-use super::tls::Tls;
+use super::listener::{AcceptedSocket, Listener};
+use super::tls::ServerTls;
 use super::worker::{Protocol, Workers};
-use super::{Replica, STORE_WAIT, connection};
+use super::{STORE_WAIT, ServerState, connection};
 use crate::api::admin::Admin;
 use crate::api::http::{Response, text};
 use crate::limiter::Limiter;
 use crate::settings::parse::listen_address;
 
-/// For the admin port and for the Prometheus port.
-const MAX_SIDE_CONNECTIONS: usize = 256;
-const SIDE_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// This limit and the next apply to the Prometheus port too.
+const MAX_ADMIN_CONNECTIONS: usize = 256;
+const ADMIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub async fn run(replica: Arc<Replica>) -> anyhow::Result<()> {
-    let settings = &replica.settings;
+pub async fn run(state: Arc<ServerState>) -> anyhow::Result<()> {
+    let settings = &state.settings;
     let mut signals = Signals::new()?;
-    let tls = Tls::load(&settings.tls)?;
-    let listeners = Listeners::bind(&replica)?;
+    let tls = ServerTls::load(&settings.tls)?;
+    let listeners = Listeners::bind(&state)?;
 
-    let limiter = Limiter::new(replica.engine.clone(), Vec::new(), None);
-    let admin = Admin::new(&settings.admin, replica.engine.clone(), replica.fleet.clone(), limiter.clone());
-    // A task of its own, so that giving up the wait does not cancel the joining.
-    let fleet = replica.fleet.clone();
+    let limiter = Limiter::new(state.engine.clone(), Vec::new(), None);
+    let admin = Admin::new(&settings.admin, state.engine.clone(), state.fleet.clone(), limiter.clone());
+    // Joining the fleet is a separate task, so that it continues after the timeout.
+    let fleet = state.fleet.clone();
     let joining = timeout(STORE_WAIT, spawn_local(async move { fleet.join().await }));
-    let (workers, _) = tokio::join!(Workers::start(&replica), joining);
+    let (workers, _) = tokio::join!(Workers::start(&state), joining);
     let workers = workers?;
     if let Some(tls) = &tls {
-        spawn_local(tls.clone().follow_files());
+        spawn_local(tls.clone().watch_files());
     }
 
-    replica.health.set_serving(true).await;
+    state.health.set_serving(true).await;
     tokio::select! {
-        () = listeners.serve(&replica, &workers, tls, admin) => {}
-        () = serve_until_told(&replica, &mut signals) => {}
+        () = listeners.serve(&state, &workers, tls, admin) => {}
+        () = wait_for_shutdown(&state, &mut signals) => {}
     }
-    replica.health.end_watches().await;
-    replica.closing.cancel();
+    state.health.end_watches().await;
+    state.closing.cancel();
     let _ = tokio::join!(workers.stop(), timeout(STORE_WAIT, limiter.close()));
-    replica.fleet.leave().await;
+    state.fleet.leave().await;
     Ok(())
 }
 
-/// A caller learns that a replica is leaving only from its health checks or its service discovery, and would fail
-/// calls if the port closed before then.
-async fn serve_until_told(replica: &Replica, signals: &mut Signals) {
+/// Waits for a signal, then fails health checks for the shutdown delay. Callers learn that a replica is leaving only
+/// from health checks or service discovery, so the ports must stay open until then.
+async fn wait_for_shutdown(state: &ServerState, signals: &mut Signals) {
     let delay = match signals.next().await {
-        Stop::Soon => replica.settings.server.shutdown_delay,
-        Stop::Now => Duration::ZERO,
+        Shutdown::Delayed => state.settings.server.shutdown_delay,
+        Shutdown::Immediate => Duration::ZERO,
     };
-    replica.health.set_serving(false).await;
+    state.health.set_serving(false).await;
     tracing::info!(delay = %humantime::format_duration(delay), "shutting down");
     tokio::select! {
         () = sleep(delay) => {}
@@ -69,6 +69,7 @@ async fn serve_until_told(replica: &Replica, signals: &mut Signals) {
     }
 }
 
+/// The bound ports. The Prometheus one comes with the path that it serves.
 struct Listeners {
     grpc: Listener,
     http: Listener,
@@ -77,23 +78,27 @@ struct Listeners {
 }
 
 impl Listeners {
-    fn bind(replica: &Replica) -> anyhow::Result<Listeners> {
-        let settings = &replica.settings.server;
-        let most = settings.max_connections.get();
+    fn bind(state: &ServerState) -> anyhow::Result<Listeners> {
+        let settings = &state.settings.server;
+        let max_connections = settings.max_connections.get();
         Ok(Listeners {
             grpc: match &settings.grpc_uds {
-                Some(path) => Listener::unix("grpc", path, most)?,
+                Some(path) => Listener::unix("grpc", path, max_connections)?,
                 None => Listener::tcp(
                     "grpc",
                     listen_address(&settings.grpc_host, settings.grpc_port).context("GRPC_HOST")?,
-                    most,
+                    max_connections,
                 )?,
             },
-            http: Listener::tcp("http", listen_address(&settings.host, settings.port).context("HOST")?, most)?,
-            admin: Listener::tcp("admin", replica.settings.admin.listen_address()?, MAX_SIDE_CONNECTIONS)?,
-            prometheus: match replica.telemetry.prometheus_endpoint() {
+            http: Listener::tcp(
+                "http",
+                listen_address(&settings.host, settings.port).context("HOST")?,
+                max_connections,
+            )?,
+            admin: Listener::tcp("admin", state.settings.admin.listen_address()?, MAX_ADMIN_CONNECTIONS)?,
+            prometheus: match state.telemetry.prometheus_endpoint() {
                 Some((address, path)) => {
-                    Some((Listener::tcp("prometheus", address, MAX_SIDE_CONNECTIONS)?, path.into()))
+                    Some((Listener::tcp("prometheus", address, MAX_ADMIN_CONNECTIONS)?, path.into()))
                 }
                 None => None,
             },
@@ -101,48 +106,53 @@ impl Listeners {
     }
 
     /// Dropping the future closes the ports.
-    async fn serve(self, replica: &Arc<Replica>, workers: &Workers, tls: Option<Rc<Tls>>, admin: Rc<Admin>) {
+    async fn serve(self, state: &Arc<ServerState>, workers: &Workers, tls: Option<Rc<ServerTls>>, admin: Rc<Admin>) {
         let prometheus = self.prometheus.map(|(listener, path)| {
             listener.run(move |accepted| {
-                let (metrics, path) = (replica.metrics.clone(), path.clone());
-                serve_here(accepted, replica.clone(), async move |request| match request.uri().path() == &*path {
-                    true => metrics.respond().await,
-                    false => text(StatusCode::NOT_FOUND, format!("metrics are at {path}\n")),
+                let (metrics, path) = (state.metrics.clone(), path.clone());
+                serve_on_control_thread(accepted, state.clone(), async move |request| {
+                    match request.uri().path() == &*path {
+                        true => metrics.respond().await,
+                        false => text(StatusCode::NOT_FOUND, format!("metrics are at {path}\n")),
+                    }
                 });
             })
         });
         let admin = self.admin.run(|accepted| {
             let admin = admin.clone();
-            serve_here(accepted, replica.clone(), async move |request| admin.handle(request).await);
+            serve_on_control_thread(accepted, state.clone(), async move |request| admin.handle(request).await);
         });
         let http = self.http.run(|accepted| workers.assign(accepted, Protocol::Http));
-        let grpc =
-            self.grpc.run(|accepted| workers.assign(accepted, Protocol::Grpc(tls.as_deref().map(Tls::handshake))));
+        let grpc = self
+            .grpc
+            .run(|accepted| workers.assign(accepted, Protocol::Grpc(tls.as_deref().map(ServerTls::handshake))));
         tokio::join!(OptionFuture::from(prometheus), admin, http, grpc);
     }
 }
 
-fn serve_here(
-    accepted: Accepted,
-    replica: Arc<Replica>,
+fn serve_on_control_thread(
+    accepted: AcceptedSocket,
+    state: Arc<ServerState>,
     handle: impl AsyncFn(http::Request<Incoming>) -> Response + 'static,
 ) {
     spawn_local(async move {
-        let Ok((stream, _place)) = accepted.register() else { return };
+        let Ok((stream, _permit)) = accepted.register() else { return };
         let handle = &handle;
         let in_time = |request| async move {
-            let late = |_| text(StatusCode::REQUEST_TIMEOUT, format!("a request may take {SIDE_REQUEST_TIMEOUT:?}\n"));
-            timeout(SIDE_REQUEST_TIMEOUT, handle(request)).await.unwrap_or_else(late)
+            let late = |_| text(StatusCode::REQUEST_TIMEOUT, format!("a request may take {ADMIN_REQUEST_TIMEOUT:?}\n"));
+            timeout(ADMIN_REQUEST_TIMEOUT, handle(request)).await.unwrap_or_else(late)
         };
-        connection::serve_http(stream, in_time, &replica.settings.server, &replica.closing).await;
+        connection::serve_http(stream, in_time, &state.settings.server, &state.closing).await;
     });
 }
 
-enum Stop {
-    Soon,
-    Now,
+/// Whether `SHUTDOWN_DELAY` applies.
+enum Shutdown {
+    Delayed,
+    Immediate,
 }
 
+/// The signals that stop the service.
 struct Signals {
     terminate: Signal,
     hangup: Signal,
@@ -158,11 +168,11 @@ impl Signals {
         })
     }
 
-    async fn next(&mut self) -> Stop {
+    async fn next(&mut self) -> Shutdown {
         tokio::select! {
-            _ = self.terminate.recv() => Stop::Soon,
-            _ = self.hangup.recv() => Stop::Soon,
-            _ = self.interrupt.recv() => Stop::Now,
+            _ = self.terminate.recv() => Shutdown::Delayed,
+            _ = self.hangup.recv() => Shutdown::Delayed,
+            _ = self.interrupt.recv() => Shutdown::Immediate,
         }
     }
 }

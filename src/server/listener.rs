@@ -1,4 +1,4 @@
-//! Listening sockets, and the bound on each one's connections.
+//! Binds listening sockets, and limits the open connections of each.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -19,33 +19,35 @@ const BACKLOG: i32 = 4096;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// A peer that has vanished, or that reads nothing, is dropped after about this long.
-const DEAD_PEER: Duration = Duration::from_secs(60);
+const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Stream = Either<TcpStream, UnixStream>;
 
+/// A TCP or Unix listening socket, with a permit for each connection that it may have open.
 pub struct Listener {
     name: &'static str,
     address: String,
     socket: Either<TcpListener, (UnixListener, PathBuf)>,
     max_connections: usize,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     warned_at: Option<Instant>,
 }
 
-/// A connection that belongs to no runtime yet.
-pub struct Accepted {
+/// A connection that is not yet registered with a runtime, so that it can move to a worker thread.
+pub struct AcceptedSocket {
     socket: Either<std::net::TcpStream, std::os::unix::net::UnixStream>,
-    place: OwnedSemaphorePermit,
+    permit: OwnedSemaphorePermit,
 }
 
-impl Accepted {
-    /// Joins the current runtime. The connection counts against its listener's bound while the permit is held.
+impl AcceptedSocket {
+    /// Registers the socket with this thread's runtime. It counts against the listener's limit until the permit is
+    /// dropped.
     pub fn register(self) -> io::Result<(Stream, OwnedSemaphorePermit)> {
         let stream = match self.socket {
             Either::Left(socket) => Either::Left(TcpStream::from_std(socket)?),
             Either::Right(socket) => Either::Right(UnixStream::from_std(socket)?),
         };
-        Ok((stream, self.place))
+        Ok((stream, self.permit))
     }
 }
 
@@ -67,23 +69,23 @@ impl Listener {
         socket: Either<TcpListener, (UnixListener, PathBuf)>,
         max_connections: usize,
     ) -> Listener {
-        let places = Arc::new(Semaphore::new(max_connections.min(Semaphore::MAX_PERMITS)));
-        Listener { name, address, socket, max_connections, places, warned_at: None }
+        let permits = Arc::new(Semaphore::new(max_connections.min(Semaphore::MAX_PERMITS)));
+        Listener { name, address, socket, max_connections, permits, warned_at: None }
     }
 
     /// Hands each connection to `serve`, until this future is dropped.
-    pub async fn run(mut self, mut serve: impl FnMut(Accepted)) {
+    pub async fn run(mut self, mut serve: impl FnMut(AcceptedSocket)) {
         tracing::info!(target: ALWAYS, listener = self.name, address = %self.address, "listening");
         loop {
             match self.accept().await {
-                Ok(socket) => match self.places.clone().try_acquire_owned() {
-                    Ok(place) => serve(Accepted { socket, place }),
+                Ok(socket) => match self.permits.clone().try_acquire_owned() {
+                    Ok(permit) => serve(AcceptedSocket { socket, permit }),
                     Err(_) => {
                         self.warn(format!("closing new connections: at most {} may be open", self.max_connections))
                     }
                 },
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                // Mostly a lack of file descriptors, which trying again at once would only spin on.
+                // The usual cause is a lack of file descriptors, so retrying at once would spin.
                 Err(error) => {
                     self.warn(format!("cannot accept a connection: {error}"));
                     tokio::time::sleep(ACCEPT_BACKOFF).await;
@@ -139,7 +141,7 @@ fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-/// Takes over a socket that a killed process left behind, and no other file.
+/// Replaces a stale socket file that a killed process left behind, but never any other file.
 fn bind_unix(path: &Path) -> io::Result<UnixListener> {
     let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
     let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
@@ -153,6 +155,6 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let socket = SockRef::from(stream);
     #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(DEAD_PEER))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER / 2).with_interval(DEAD_PEER / 6))
+    socket.set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT))?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 2).with_interval(DEAD_PEER_TIMEOUT / 6))
 }

@@ -68,6 +68,7 @@ pub fn start(settings: &LogSettings) {
     tracing_subscriber::registry().with(lines).with(filter).init();
 }
 
+/// Formats an event as one JSON object, with envoyproxy/ratelimit's field names.
 struct Json;
 
 impl<S, N> FormatEvent<S, N> for Json
@@ -88,6 +89,7 @@ where
     }
 }
 
+/// Collects an event's fields.
 #[derive(Default)]
 struct JsonLine(Map<String, Value>);
 

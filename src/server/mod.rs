@@ -1,10 +1,10 @@
 //! The running service: its threads, listeners and connections, from start to shutdown.
 
-mod batched;
 mod connection;
 mod control;
 mod listener;
 mod log;
+mod non_vectored;
 mod settings;
 mod tls;
 mod worker;
@@ -16,30 +16,29 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::LocalRuntime;
 use tokio_util::sync::CancellationToken;
 
-pub use log::LogSettings;
-pub use settings::ServerSettings;
-pub use tls::TlsSettings;
+pub use settings::Settings;
 
-use crate::api::grpc::{Health, StandardServices};
-use crate::api::http::Metrics;
+use crate::api::grpc::StandardServices;
+use crate::api::health::HealthStatus;
+use crate::api::http::MetricsEndpoint;
 use crate::fleet::Fleet;
 use crate::limiter::Engine;
 use crate::rules::{Capabilities, LiveRules};
-use crate::settings::{Settings, environment, go};
+use crate::settings::{compat, environment};
 use crate::store::Stores;
 use crate::telemetry::Telemetry;
 
 /// How long starting or stopping waits for Redis.
 const STORE_WAIT: Duration = Duration::from_secs(1);
 
-/// What the threads share.
-struct Replica {
+/// What the control thread and the worker threads share.
+struct ServerState {
     settings: Settings,
     engine: Arc<Engine>,
     fleet: Fleet,
     telemetry: Telemetry,
-    metrics: Metrics,
-    health: Health,
+    metrics: MetricsEndpoint,
+    health: HealthStatus,
     standard: StandardServices,
     /// Cancelled when connections should finish their calls and close.
     closing: CancellationToken,
@@ -48,10 +47,10 @@ struct Replica {
 /// Serves until a signal ends it.
 pub fn run(settings: Settings) -> anyhow::Result<()> {
     log::start(&settings.log);
-    allow_many_connections();
+    raise_open_file_limit();
 
     let stores = Stores::from_settings(&settings.store)?;
-    go::review(environment::variables(), stores.redis().is_some())?;
+    compat::check(environment::variables(), stores.redis().is_some())?;
     let rules = LiveRules::watch(&settings.rules, Capabilities { global_redis: stores.global_redis().is_some() })?;
     stores.start_sweeper()?;
     let engine = Engine::new(settings.limiter.clone(), rules, stores);
@@ -60,20 +59,20 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     }
     let fleet = Fleet::new(engine.clone());
     let telemetry = Telemetry::start(&settings.telemetry, engine.clone(), fleet.clone())?;
-    let health = Health::default();
-    let replica = Arc::new(Replica {
+    let health = HealthStatus::default();
+    let state = Arc::new(ServerState {
         settings,
         engine,
         fleet,
         telemetry: telemetry.clone(),
-        metrics: Metrics::new(telemetry.clone()),
+        metrics: MetricsEndpoint::new(telemetry.clone()),
         standard: StandardServices::new(&health)?,
         health,
         closing: CancellationToken::new(),
     });
 
     let runtime = LocalRuntime::new()?;
-    let outcome = runtime.block_on(control::run(replica.clone()));
+    let outcome = runtime.block_on(control::run(state.clone()));
     // A name lookup that hangs on a blocking thread must not hold up the exit.
     runtime.shutdown_background();
     telemetry.shutdown();
@@ -81,7 +80,7 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
 }
 
 /// The usual soft limit of 1,024 open files is far below `MAX_CONNECTIONS`.
-fn allow_many_connections() {
+fn raise_open_file_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!(%error, "cannot raise the limit on open files");

@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::settings::parse;
+use crate::settings::BoolFlag;
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -25,9 +25,7 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 #[command(next_help_heading = "gRPC TLS")]
 pub struct TlsSettings {
     /// Serve gRPC over TLS
-    #[arg(long, env = "GRPC_SERVER_USE_TLS", value_name = "BOOL", value_parser = parse::boolean,
-          action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false",
-          default_missing_value = "true")]
+    #[arg(long, env = "GRPC_SERVER_USE_TLS", bool_default = false)]
     grpc_server_use_tls: bool,
 
     /// The certificate chain, in PEM; read again when it changes
@@ -51,28 +49,29 @@ fn parse_name(text: &str) -> Result<ServerName<'static>, &'static str> {
     ServerName::try_from(text.to_owned()).map_err(|_| "expected a DNS name or an IP address")
 }
 
-/// The certificates in force.
-pub struct Tls {
+/// The gRPC port's current TLS configuration, and the files that it was built from.
+pub struct ServerTls {
     settings: TlsSettings,
-    current: RefCell<(Files, Arc<ServerConfig>)>,
+    current: RefCell<(PemFiles, Arc<ServerConfig>)>,
 }
 
-/// What one connection needs to secure itself.
-pub struct Handshake {
+/// The configuration for one connection's handshake, which runs on a worker thread.
+pub struct TlsHandshake {
     config: Arc<ServerConfig>,
     client_name: Option<ServerName<'static>>,
 }
 
+/// The contents of the certificate, key and CA files.
 #[derive(PartialEq)]
-struct Files {
+struct PemFiles {
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
     authorities: Option<Vec<CertificateDer<'static>>>,
 }
 
-impl Tls {
+impl ServerTls {
     /// `None` if TLS is off.
-    pub fn load(settings: &TlsSettings) -> anyhow::Result<Option<Rc<Tls>>> {
+    pub fn load(settings: &TlsSettings) -> anyhow::Result<Option<Rc<ServerTls>>> {
         if !settings.grpc_server_use_tls {
             if settings.grpc_server_tls_cert.is_some() || settings.grpc_client_tls_cacert.is_some() {
                 tracing::warn!("gRPC is served in plain text to any client, since GRPC_SERVER_USE_TLS is not true");
@@ -82,17 +81,18 @@ impl Tls {
         if settings.grpc_client_tls_san.is_some() && settings.grpc_client_tls_cacert.is_none() {
             bail!("GRPC_CLIENT_TLS_SAN needs GRPC_CLIENT_TLS_CACERT, the CA that signs client certificates");
         }
-        let files = Files::read(settings)?;
+        let files = PemFiles::read(settings)?;
         let config = files.config()?;
-        Ok(Some(Rc::new(Tls { settings: settings.clone(), current: RefCell::new((files, config)) })))
+        Ok(Some(Rc::new(ServerTls { settings: settings.clone(), current: RefCell::new((files, config)) })))
     }
 
-    pub fn handshake(&self) -> Handshake {
-        Handshake { config: self.current.borrow().1.clone(), client_name: self.settings.grpc_client_tls_san.clone() }
+    pub fn handshake(&self) -> TlsHandshake {
+        TlsHandshake { config: self.current.borrow().1.clone(), client_name: self.settings.grpc_client_tls_san.clone() }
     }
 
-    /// Follows the files for ever. While they are unusable, as between the writes of a pair, the last good ones stay.
-    pub async fn follow_files(self: Rc<Self>) {
+    /// Reloads the files when they change. While they are unusable, such as when only one of the certificate and key
+    /// has been replaced, the last good configuration stays.
+    pub async fn watch_files(self: Rc<Self>) {
         let mut reported = None;
         loop {
             tokio::time::sleep(RELOAD_INTERVAL).await;
@@ -105,7 +105,7 @@ impl Tls {
     }
 
     fn reload(&self) -> anyhow::Result<()> {
-        let files = Files::read(&self.settings)?;
+        let files = PemFiles::read(&self.settings)?;
         if files != self.current.borrow().0 {
             let config = files.config()?;
             self.current.replace((files, config));
@@ -115,13 +115,13 @@ impl Tls {
     }
 }
 
-impl Files {
-    fn read(settings: &TlsSettings) -> anyhow::Result<Files> {
+impl PemFiles {
+    fn read(settings: &TlsSettings) -> anyhow::Result<PemFiles> {
         let (Some(chain), Some(key)) = (&settings.grpc_server_tls_cert, &settings.grpc_server_tls_key) else {
             bail!("GRPC_SERVER_USE_TLS needs GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY");
         };
         let authorities = settings.grpc_client_tls_cacert.as_deref();
-        Ok(Files {
+        Ok(PemFiles {
             chain: certificates("GRPC_SERVER_TLS_CERT", chain)?,
             key: PrivateKeyDer::from_pem_file(key)
                 .with_context(|| format!("GRPC_SERVER_TLS_KEY: cannot read a PEM key from {}", key.display()))?,
@@ -159,7 +159,7 @@ fn certificates(variable: &str, path: &Path) -> anyhow::Result<Vec<CertificateDe
     Ok(found)
 }
 
-impl Handshake {
+impl TlsHandshake {
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(self, stream: S) -> io::Result<TlsStream<S>> {
         let stream = TlsAcceptor::from(self.config).accept(stream).await?;
         if let Some(name) = &self.client_name {

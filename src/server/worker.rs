@@ -10,52 +10,57 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::listener::Accepted;
-use super::tls::Handshake;
-use super::{Replica, STORE_WAIT, connection};
+use super::listener::AcceptedSocket;
+use super::tls::TlsHandshake;
+use super::{STORE_WAIT, ServerState, connection};
+use crate::api::body::BodyReader;
 use crate::api::grpc::GrpcApi;
-use crate::api::http::{HttpApi, Intake};
+use crate::api::http::HttpApi;
 use crate::limiter::Limiter;
 
+/// Which port a connection came from.
 pub enum Protocol {
-    Grpc(Option<Handshake>),
+    Grpc(Option<TlsHandshake>),
     Http,
 }
 
+/// A connection on its way from the control thread to a worker.
 struct Assignment {
-    accepted: Accepted,
+    accepted: AcceptedSocket,
     protocol: Protocol,
-    load: Load,
+    load: ConnectionCount,
 }
 
-/// Each open connection holds a clone, so the count of references is the load.
-type Load = Arc<()>;
+/// Each open connection holds a clone, so the reference count tracks the number of connections.
+type ConnectionCount = Arc<()>;
 
+/// The control thread's handle on one worker thread.
 struct Worker {
-    /// The listeners' bounds on connections bound this queue.
+    /// This queue is bounded by the listeners' connection limits.
     assignments: mpsc::UnboundedSender<Assignment>,
-    grpc: Load,
-    http: Load,
+    grpc: ConnectionCount,
+    http: ConnectionCount,
     stopped: oneshot::Receiver<()>,
 }
 
+/// All the worker threads.
 pub struct Workers(Vec<Worker>);
 
 impl Workers {
     /// Resolves once every thread is ready to serve.
-    pub async fn start(replica: &Arc<Replica>) -> anyhow::Result<Workers> {
-        let count = replica.settings.server.threads.or_else(|| std::thread::available_parallelism().ok());
+    pub async fn start(state: &Arc<ServerState>) -> anyhow::Result<Workers> {
+        let count = state.settings.server.threads.or_else(|| std::thread::available_parallelism().ok());
         let mut workers = Vec::new();
         let mut readiness = Vec::new();
         for index in 0..count.map_or(1, usize::from) {
             let (assignments, inbox) = mpsc::unbounded_channel();
             let (set_ready, ready) = oneshot::channel();
             let (set_stopped, stopped) = oneshot::channel();
-            let replica = replica.clone();
+            let state = state.clone();
             let work = move || {
                 match LocalRuntime::new() {
                     Ok(runtime) => {
-                        runtime.block_on(work(replica, inbox, set_ready));
+                        runtime.block_on(work(state, inbox, set_ready));
                         runtime.shutdown_background();
                     }
                     Err(error) => drop(set_ready.send(Err(error))),
@@ -63,7 +68,12 @@ impl Workers {
                 let _ = set_stopped.send(());
             };
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(work).context("cannot start a thread")?;
-            workers.push(Worker { assignments, grpc: Load::default(), http: Load::default(), stopped });
+            workers.push(Worker {
+                assignments,
+                grpc: ConnectionCount::default(),
+                http: ConnectionCount::default(),
+                stopped,
+            });
             readiness.push(ready);
         }
         for ready in readiness {
@@ -74,7 +84,7 @@ impl Workers {
 
     /// Gives a connection to the thread that has the fewest of its protocol, so that probes and scrapes do not
     /// push Envoy's long-lived connections together.
-    pub fn assign(&self, accepted: Accepted, protocol: Protocol) {
+    pub fn assign(&self, accepted: AcceptedSocket, protocol: Protocol) {
         let is_grpc = matches!(protocol, Protocol::Grpc(_));
         let loads = self.0.iter().map(|worker| match is_grpc {
             true => (worker, &worker.grpc, &worker.http),
@@ -96,27 +106,27 @@ impl Workers {
 }
 
 async fn work(
-    replica: Arc<Replica>,
+    state: Arc<ServerState>,
     mut inbox: mpsc::UnboundedReceiver<Assignment>,
     ready: oneshot::Sender<std::io::Result<()>>,
 ) {
-    let settings = &replica.settings;
-    let (mut observers, scripts) = replica.telemetry.observers();
-    observers.extend(replica.fleet.observers());
-    let limiter = Limiter::new(replica.engine.clone(), observers, scripts);
-    let intake = Rc::new(Intake::new(settings.server.read_timeout));
+    let settings = &state.settings;
+    let (mut observers, scripts) = state.telemetry.observers();
+    observers.extend(state.fleet.observers());
+    let limiter = Limiter::new(state.engine.clone(), observers, scripts);
+    let body_reader = Rc::new(BodyReader::new(settings.server.read_timeout));
     let grpc = Rc::new(GrpcApi {
         limiter: limiter.clone(),
-        intake: intake.clone(),
+        body_reader: body_reader.clone(),
         response: settings.response.clone(),
-        standard: replica.standard.clone(),
+        standard: state.standard.clone(),
     });
     let http = Rc::new(HttpApi {
         limiter: limiter.clone(),
-        intake,
+        body_reader,
         response: settings.response.clone(),
-        health: replica.health.clone(),
-        metrics: replica.metrics.clone(),
+        health: state.health.clone(),
+        metrics: state.metrics.clone(),
     });
     let _ = timeout(STORE_WAIT, limiter.settled()).await;
     let _ = ready.send(Ok(()));
@@ -124,10 +134,10 @@ async fn work(
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            assignment = inbox.recv() => match assignment {
-                Some(assignment) => drop(connections.spawn_local(serve(assignment, replica.clone(), grpc.clone(), http.clone()))),
-                None => break,
-            },
+            assignment = inbox.recv() => {
+                let Some(assignment) = assignment else { break };
+                connections.spawn_local(serve(assignment, state.clone(), grpc.clone(), http.clone()));
+            }
             Some(_) = connections.join_next() => {}
         }
     }
@@ -135,11 +145,11 @@ async fn work(
     let _ = timeout(STORE_WAIT, limiter.close()).await;
 }
 
-async fn serve(assignment: Assignment, replica: Arc<Replica>, grpc: Rc<GrpcApi>, http: Rc<HttpApi>) {
+async fn serve(assignment: Assignment, state: Arc<ServerState>, grpc: Rc<GrpcApi>, http: Rc<HttpApi>) {
     let Assignment { accepted, protocol, load: _load } = assignment;
-    let Ok((stream, _place)) = accepted.register() else { return };
-    // A token of its own, since every poll of the connection locks it.
-    let (settings, closing) = (&replica.settings.server, &replica.closing.child_token());
+    let Ok((stream, _permit)) = accepted.register() else { return };
+    // Every poll of the connection locks its token, so a shared token would be contended.
+    let (settings, closing) = (&state.settings.server, &state.closing.child_token());
     match protocol {
         // Boxed, so that a connection holds the state of its own protocol only.
         Protocol::Grpc(handshake) => Box::pin(connection::serve_grpc(stream, handshake, grpc, settings, closing)).await,

@@ -1,4 +1,4 @@
-//! Which environment variables count as set.
+//! Decides which environment variables count as set, and names them in errors.
 
 use std::ffi::OsStr;
 

@@ -1,37 +1,27 @@
-//! Flags and variables. Each part of the service declares its own; this gathers them.
+//! Helpers for reading flags and environment variables.
+//!
+//! Each part of the service declares its own settings with these, and `server::Settings` gathers them.
 
+pub mod compat;
 pub mod environment;
-pub mod go;
 pub mod parse;
-#[cfg(test)]
-mod tests;
 
-use crate::api::admin::AdminSettings;
-use crate::api::wire::ResponseSettings;
-use crate::limiter::LimiterSettings;
-use crate::rules::RuleSettings;
-use crate::server::{LogSettings, ServerSettings, TlsSettings};
-use crate::store::StoreSettings;
-use crate::telemetry::TelemetrySettings;
+use clap::{Arg, ArgAction};
 
-#[derive(Clone, clap::Args)]
-pub struct Settings {
-    #[command(flatten)]
-    pub rules: RuleSettings,
-    #[command(flatten)]
-    pub limiter: LimiterSettings,
-    #[command(flatten)]
-    pub response: ResponseSettings,
-    #[command(flatten)]
-    pub store: StoreSettings,
-    #[command(flatten)]
-    pub server: ServerSettings,
-    #[command(flatten)]
-    pub tls: TlsSettings,
-    #[command(flatten)]
-    pub admin: AdminSettings,
-    #[command(flatten)]
-    pub log: LogSettings,
-    #[command(flatten)]
-    pub telemetry: TelemetrySettings,
+/// Declares a boolean setting: `#[arg(long, env = "NAME", bool_default = false)]`.
+pub trait BoolFlag {
+    /// Accepts `--flag`, `--flag=false` and Go's spellings of a boolean. For an `Option<bool>`, pass `None`.
+    fn bool_default(self, default: impl Into<Option<bool>>) -> Self;
+}
+
+impl BoolFlag for Arg {
+    fn bool_default(self, default: impl Into<Option<bool>>) -> Arg {
+        self.value_name("BOOL")
+            .value_parser(parse::boolean)
+            .action(ArgAction::Set)
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true")
+            .default_value(default.into().map(|default| if default { "true" } else { "false" }))
+    }
 }

@@ -1,9 +1,9 @@
-//! Values as Go programs read them, so that existing manifests keep their meaning.
+//! Parses values as Go programs do, so that existing manifests keep their meaning.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-/// Manifests often set a variable to nothing instead of leaving it out.
+/// Treats a blank setting as unset, since manifests often leave a variable empty instead of omitting it.
 pub fn given(setting: &Option<String>) -> Option<&str> {
     setting.as_deref().filter(|text| !text.trim().is_empty())
 }
@@ -37,7 +37,7 @@ pub fn listen_address(host: &str, port: u16) -> anyhow::Result<SocketAddr> {
     found.ok_or_else(|| anyhow::anyhow!("{host:?} is neither an IP address nor a known host name"))
 }
 
-/// Where to connect: `host:port`, also as a browser shows it.
+/// Parses `host:port`, with or without a leading `http://` and a trailing slash.
 pub fn host_and_port(text: &str) -> Result<String, &'static str> {
     let authority = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/').parse::<http::uri::Authority>();
     let authority = authority.ok().filter(|authority| authority.port().is_some());

@@ -21,9 +21,10 @@ const CALL_SECONDS: &[f64] = &[0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.00
 const RENEWAL_SECONDS: &[f64] = &[0.000_25, 0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0];
 const BATCH_SIZES: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0];
 
-/// One histogram, as each provider has it.
+/// One histogram, registered once with each meter provider.
 type Instances = Vec<Histogram<f64>>;
 
+/// The histograms that all threads share.
 pub struct Histograms {
     decision: Instances,
     script: Instances,
@@ -49,11 +50,11 @@ impl Histograms {
     }
 
     pub fn for_thread(&self, thread: usize) -> ThreadHistograms {
-        ThreadHistograms { decision: Series::new(&self.decision, thread), renewal: self.renewal.clone() }
+        ThreadHistograms { decision: ThreadSeries::new(&self.decision, thread), renewal: self.renewal.clone() }
     }
 
     pub fn script_observer(&self, thread: usize) -> ScriptObserver {
-        let (script, batch) = (Series::new(&self.script, thread), Series::new(&self.batch, thread));
+        let (script, batch) = (ThreadSeries::new(&self.script, thread), ThreadSeries::new(&self.batch, thread));
         Rc::new(move |elapsed, decisions| {
             script.record(elapsed.as_secs_f64());
             batch.record(decisions as f64);
@@ -61,8 +62,9 @@ impl Histograms {
     }
 }
 
+/// One thread's handles for recording decision and lease renewal times.
 pub struct ThreadHistograms {
-    decision: Series,
+    decision: ThreadSeries,
     renewal: Instances,
 }
 
@@ -79,17 +81,17 @@ impl ThreadHistograms {
     }
 }
 
-/// One thread's series. It is bound at its first use, since binding makes it appear.
-struct Series {
+/// One thread's series of a histogram. It is bound at first use, because a bound series is exported even when empty.
+struct ThreadSeries {
     instances: Instances,
     thread: [KeyValue; 1],
     bound: OnceCell<Vec<BoundHistogram<f64>>>,
 }
 
-impl Series {
-    fn new(instances: &Instances, thread: usize) -> Series {
+impl ThreadSeries {
+    fn new(instances: &Instances, thread: usize) -> ThreadSeries {
         let thread = [KeyValue::new(THREAD_LABEL, thread as i64)];
-        Series { instances: instances.clone(), thread, bound: OnceCell::new() }
+        ThreadSeries { instances: instances.clone(), thread, bound: OnceCell::new() }
     }
 
     #[inline]

@@ -1,9 +1,10 @@
-//! A bucket's answer as envoyproxy/ratelimit counts it: in hits, not in decisions.
+//! Converts a bucket's decision to envoyproxy/ratelimit's stats, which count hits rather than decisions.
 
 use crate::limiter::BucketOutcome;
 
 pub const KINDS: [&str; 5] = ["total_hits", "within_limit", "near_limit", "over_limit", "shadow_mode"];
 
+/// The cost of a call, and how full it left a bucket.
 pub struct Usage {
     pub cost: u64,
     /// Tokens in use afterwards.

@@ -1,17 +1,17 @@
 //! Metrics and traces, through OpenTelemetry.
 //!
-//! Each core's [`recorder`] writes [`counts`] of its own, and the [`instruments`] add them up when asked. They are
-//! read by a Prometheus scrape and by [`otlp`]; [`compat`] renames a scrape to envoyproxy/ratelimit's stats.
+//! Each thread's [`observer`] increments its own [`counts`], and the [`instruments`] sum them when Prometheus scrapes
+//! or [`otlp`] exports. [`compat`] derives envoyproxy/ratelimit's stats from the same counts.
 
 mod compat;
 mod counts;
+mod gatherer;
 mod histograms;
 mod hits;
 mod instruments;
-mod link;
+mod observer;
 mod otlp;
-mod recorder;
-mod registry;
+mod outage_log;
 mod settings;
 
 use std::net::SocketAddr;
@@ -26,38 +26,39 @@ use prometheus::TextEncoder;
 
 pub use settings::TelemetrySettings;
 
-use self::compat::{PrometheusNames, Statsd};
+use self::compat::{PrometheusMapper, Statsd};
 use self::counts::Counts;
+use self::gatherer::Gatherer;
 use self::histograms::Histograms;
 use self::instruments::Sources;
+use self::observer::MetricsObserver;
 use self::otlp::Otlp;
-use self::recorder::Recorder;
-use self::registry::Registry;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Observer};
 use crate::store::ScriptObserver;
 
 const SHUTDOWN_TIME: Duration = Duration::from_secs(2);
 
-/// Cheap to clone, `Send` and `Sync`.
+/// A handle on the process's metrics and tracing. It is cheap to clone.
 #[derive(Clone)]
-pub struct Telemetry(Arc<Shared>);
+pub struct Telemetry(Arc<TelemetryInner>);
 
-struct Shared {
+struct TelemetryInner {
     settings: TelemetrySettings,
     otlp: Otlp,
     /// `None` under `DISABLE_STATS`.
-    metrics: Option<Metrics>,
+    metrics: Option<MetricsPipeline>,
 }
 
-struct Metrics {
+/// The counters and histograms, and everything that exports them.
+struct MetricsPipeline {
     counts: Arc<Counts>,
     histograms: Histograms,
     threads: AtomicUsize,
-    registry: Registry,
-    prometheus_names: Option<Mutex<PrometheusNames>>,
+    gatherer: Gatherer,
+    mapper: Option<Mutex<PrometheusMapper>>,
     statsd: Option<Statsd>,
-    /// The registry reads it for as long as it is kept.
+    /// Never read, but dropping it would stop the gatherer.
     _scraped: SdkMeterProvider,
     pushed: Option<SdkMeterProvider>,
 }
@@ -66,18 +67,19 @@ impl Telemetry {
     /// Call it outside any runtime, once rustls has its default provider. Exporters run on threads of their own.
     pub fn start(settings: &TelemetrySettings, engine: Arc<Engine>, fleet: Fleet) -> anyhow::Result<Telemetry> {
         let otlp = Otlp::start(&settings.tracing)?;
-        let metrics = (!settings.disable_stats).then(|| Metrics::start(settings, engine, fleet, &otlp)).transpose()?;
-        Ok(Telemetry(Arc::new(Shared { settings: settings.clone(), otlp, metrics })))
+        let metrics =
+            (!settings.disable_stats).then(|| MetricsPipeline::start(settings, engine, fleet, &otlp)).transpose()?;
+        Ok(Telemetry(Arc::new(TelemetryInner { settings: settings.clone(), otlp, metrics })))
     }
 
-    /// One core's observers of decisions, and of script runs. Call it on that core.
+    /// Creates one thread's observers of decisions and of script runs. Call it on that thread.
     pub fn observers(&self) -> (Vec<Box<dyn Observer>>, Option<ScriptObserver>) {
         let mut observers: Vec<Box<dyn Observer>> = Vec::new();
         let mut scripts = None;
         if let Some(metrics) = &self.0.metrics {
             let thread = metrics.threads.fetch_add(1, Ordering::Relaxed);
             let (counts, histograms) = (metrics.counts.for_thread(thread), metrics.histograms.for_thread(thread));
-            observers.push(Box::new(Recorder::new(&self.0.settings, counts, histograms)));
+            observers.push(Box::new(MetricsObserver::new(&self.0.settings, counts, histograms)));
             scripts = Some(metrics.histograms.script_observer(thread));
         }
         observers.extend(self.0.otlp.span_observer());
@@ -88,8 +90,8 @@ impl Telemetry {
     pub fn scrape(&self) -> String {
         let Some(metrics) = &self.0.metrics else { return String::new() };
         // Locked before gathering, so that concurrent scrapes reach the running totals in order.
-        let mut names = metrics.prometheus_names.as_ref().map(Mutex::lock);
-        let mut families = metrics.registry.gather();
+        let mut names = metrics.mapper.as_ref().map(Mutex::lock);
+        let mut families = metrics.gatherer.gather();
         if let Some(names) = &mut names {
             let renamed = names.translate(&families);
             families.extend(renamed);
@@ -109,18 +111,18 @@ impl Telemetry {
 
     /// Sends what is left, within two seconds. Call it outside any runtime.
     pub fn shutdown(&self) {
-        // The exporters block for longer than that, so each gets a thread that is not waited for in the end.
-        let flushes: [fn(&Shared); 3] = [
-            |shared| shared.otlp.flush_spans(),
-            |shared| shared.metrics.iter().flat_map(|metrics| &metrics.pushed).for_each(|it| drop(it.shutdown())),
-            |shared| shared.metrics.iter().flat_map(|metrics| &metrics.statsd).for_each(Statsd::flush),
+        // An exporter can block for longer, so each flushes on its own thread, which is abandoned at the timeout.
+        let flushes: [fn(&TelemetryInner); 3] = [
+            |inner| inner.otlp.flush_spans(),
+            |inner| inner.metrics.iter().flat_map(|metrics| &metrics.pushed).for_each(|it| drop(it.shutdown())),
+            |inner| inner.metrics.iter().flat_map(|metrics| &metrics.statsd).for_each(Statsd::flush),
         ];
         let (running, all_done) = mpsc::channel::<()>();
         for flush in flushes {
-            let (shared, running) = (self.0.clone(), running.clone());
+            let (inner, running) = (self.0.clone(), running.clone());
             thread::spawn(move || {
-                flush(&shared);
-                drop((shared, running));
+                flush(&inner);
+                drop((inner, running));
             });
         }
         drop(running);
@@ -130,22 +132,27 @@ impl Telemetry {
     }
 }
 
-impl Metrics {
-    fn start(settings: &TelemetrySettings, engine: Arc<Engine>, fleet: Fleet, otlp: &Otlp) -> anyhow::Result<Metrics> {
+impl MetricsPipeline {
+    fn start(
+        settings: &TelemetrySettings,
+        engine: Arc<Engine>,
+        fleet: Fleet,
+        otlp: &Otlp,
+    ) -> anyhow::Result<MetricsPipeline> {
         let counts = Arc::new(Counts::new(engine.rules().clone(), settings));
         let sources = Arc::new(Sources { counts: counts.clone(), engine, fleet });
-        let (registry, for_scrapes) = Registry::new()?;
+        let (gatherer, for_scrapes) = Gatherer::new()?;
         // A provider for each reader: with one for both, a reader would also see what the other last collected.
         let scraped = instruments::install(for_scrapes, &sources);
         let pushed = otlp.meter_provider()?.map(|builder| instruments::install(builder, &sources));
         let prometheus = &settings.prometheus;
-        Ok(Metrics {
-            counts,
+        Ok(MetricsPipeline {
             histograms: Histograms::new(&Vec::from_iter(pushed.iter().chain([&scraped]))),
             threads: AtomicUsize::new(0),
-            prometheus_names: prometheus.use_prometheus.then(|| Mutex::new(PrometheusNames::new(prometheus))),
-            statsd: Statsd::start(&settings.statsd, &registry)?,
-            registry,
+            mapper: prometheus.use_prometheus.then(|| Mutex::new(PrometheusMapper::new(prometheus, &counts))),
+            statsd: Statsd::start(&settings.statsd, &counts, &gatherer)?,
+            gatherer,
+            counts,
             _scraped: scraped,
             pushed,
         })

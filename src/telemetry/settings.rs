@@ -5,16 +5,15 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Context;
-use clap::ArgAction::Set;
 
+use crate::settings::BoolFlag;
 use crate::settings::parse::{self, given};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Metrics")]
 pub struct TelemetrySettings {
     /// Count nothing, and serve and send no metrics
-    #[arg(long, env = "DISABLE_STATS", value_name = "BOOL", value_parser = parse::boolean, action = Set,
-          num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "DISABLE_STATS", bool_default = false)]
     pub(super) disable_stats: bool,
 
     /// The share of a limit above which a bucket counts as near it
@@ -44,8 +43,7 @@ pub struct TelemetrySettings {
 #[derive(Clone, clap::Args)]
 pub(super) struct PrometheusSettings {
     /// Serve envoyproxy/ratelimit's metric names too, and listen on its metrics address
-    #[arg(long, env = "USE_PROMETHEUS", value_name = "BOOL", value_parser = parse::boolean, action = Set,
-          num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "USE_PROMETHEUS", bool_default = false)]
     pub use_prometheus: bool,
 
     /// That address; with no host, every interface
@@ -58,22 +56,18 @@ pub(super) struct PrometheusSettings {
     pub prometheus_path: String,
 
     /// Report ratelimit_service_response_time_seconds in milliseconds
-    #[arg(long, env = "PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "false",
-          default_missing_value = "true")]
+    #[arg(long, env = "PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS", bool_default = false)]
     pub prometheus_response_time_as_milliseconds: bool,
 }
 
 #[derive(Clone, clap::Args)]
 pub(super) struct StatsdSettings {
     /// Send envoyproxy/ratelimit's stats to statsd over TCP [default: true if STATSD_HOST is set]
-    #[arg(long, env = "USE_STATSD", value_name = "BOOL", value_parser = parse::boolean, num_args = 0..=1,
-          require_equals = true, default_missing_value = "true")]
+    #[arg(long, env = "USE_STATSD", bool_default = None)]
     pub use_statsd: Option<bool>,
 
     /// Send them to DogStatsD over UDP instead
-    #[arg(long, env = "USE_DOG_STATSD", value_name = "BOOL", value_parser = parse::boolean, action = Set,
-          num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "USE_DOG_STATSD", bool_default = false)]
     pub use_dog_statsd: bool,
 
     /// Renamings for DogStatsD, each defined by DOG_STATSD_MOGRIFIER_<NAME>_PATTERN, _NAME and _TAGS
@@ -106,8 +100,7 @@ pub(super) type Tags = std::collections::BTreeMap<String, String>;
 #[command(next_help_heading = "Traces")]
 pub(super) struct TracingSettings {
     /// Send a span for each call over OTLP [default: for calls that their caller traces, if an OTLP endpoint is set]
-    #[arg(long, env = "TRACING_ENABLED", value_name = "BOOL", value_parser = parse::boolean, num_args = 0..=1,
-          require_equals = true, default_missing_value = "true")]
+    #[arg(long, env = "TRACING_ENABLED", bool_default = None)]
     pub tracing_enabled: Option<bool>,
 
     /// The share of calls to trace, of those that come without a trace [default: 1 with TRACING_ENABLED]
@@ -132,7 +125,7 @@ pub(super) struct TracingSettings {
 }
 
 impl TelemetrySettings {
-    /// Whether anything reads envoyproxy/ratelimit's stats, which need counts of their own.
+    /// Whether envoyproxy/ratelimit's stats are exported. Hits are counted only if they are.
     pub(super) fn counts_hits(&self) -> bool {
         self.prometheus.use_prometheus || self.statsd.enabled()
     }

@@ -8,7 +8,7 @@ use http::uri::Authority;
 use http::{Method, StatusCode};
 use subtle::ConstantTimeEq;
 
-use super::Failure;
+use super::HttpError;
 
 /// Checks the token, and defends against DNS rebinding and cross-site requests.
 pub(super) struct AccessControl {
@@ -22,14 +22,14 @@ impl AccessControl {
 
     /// A site that points its own name at 127.0.0.1 becomes same-origin with this port, but still sends that name.
     /// With a token any name will do, because such a site does not have the token.
-    pub fn check_host(&self, request: &Parts) -> Result<(), Failure> {
+    pub fn check_host(&self, request: &Parts) -> Result<(), HttpError> {
         if self.token.is_some() || authority(request).is_some_and(|authority| is_loopback(authority.host())) {
             return Ok(());
         }
         Err(forbidden("without ADMIN_TOKEN, the admin port answers only to localhost or a loopback address"))
     }
 
-    pub fn check_caller(&self, request: &Parts) -> Result<(), Failure> {
+    pub fn check_caller(&self, request: &Parts) -> Result<(), HttpError> {
         if !is_same_origin(request) {
             return Err(forbidden("the admin API does not answer pages of other sites"));
         }
@@ -37,7 +37,7 @@ impl AccessControl {
             let credentials = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
             let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
             if !given.is_some_and(|(_, given)| given.trim().as_bytes().ct_eq(token.as_bytes()).into()) {
-                return Err(Failure::new(
+                return Err(HttpError::new(
                     StatusCode::UNAUTHORIZED,
                     "the admin token (ADMIN_TOKEN) is missing or wrong",
                 ));
@@ -46,7 +46,7 @@ impl AccessControl {
         // Another site cannot send this type without a preflight, which is never granted.
         let media_type = header(request, CONTENT_TYPE).and_then(|value| value.split(';').next()).unwrap_or_default();
         if request.method == Method::POST && !media_type.trim().eq_ignore_ascii_case("application/json") {
-            return Err(Failure::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send Content-Type: application/json"));
+            return Err(HttpError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send Content-Type: application/json"));
         }
         Ok(())
     }
@@ -76,6 +76,6 @@ fn header(request: &Parts, name: impl AsHeaderName) -> Option<&str> {
     request.headers.get(name)?.to_str().ok()
 }
 
-fn forbidden(message: &str) -> Failure {
-    Failure::new(StatusCode::FORBIDDEN, message)
+fn forbidden(message: &str) -> HttpError {
+    HttpError::new(StatusCode::FORBIDDEN, message)
 }

@@ -5,7 +5,7 @@ use http::{Method, StatusCode};
 use serde_json::Value;
 use url::form_urlencoded;
 
-use super::{Failure, Response, json};
+use super::{HttpError, Response, json};
 use crate::operate::{Action, ActionError, Inspect, Operator, Reset, SetMode, Status, Top};
 
 /// An action that the admin API serves. A GET has its parameters in the query, and a POST in a JSON body.
@@ -35,10 +35,10 @@ macro_rules! endpoints {
             const PATH: &str = $path;
         })*
 
-        pub(super) async fn dispatch(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, Failure> {
+        pub(super) async fn dispatch(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, HttpError> {
             match (&head.method, head.uri.path()) {
                 $((&Method::$method, $path) => serve::<$action>(operator, head, body).await,)*
-                _ => Err(Failure::new(StatusCode::NOT_FOUND, format!("no such request; {USAGE}"))),
+                _ => Err(HttpError::new(StatusCode::NOT_FOUND, format!("no such request; {USAGE}"))),
             }
         }
     };
@@ -54,7 +54,7 @@ endpoints! {
 }
 const USAGE: &str = "GET /, /rlconfig, /api/status or /api/top, or POST /api/inspect, /api/reset or /api/mode";
 
-async fn serve<A: Endpoint>(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, Failure> {
+async fn serve<A: Endpoint>(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, HttpError> {
     let action: Result<A, _> = if A::METHOD == Method::GET {
         let mut parameters = serde_json::Map::new();
         for (name, value) in form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()) {
@@ -64,11 +64,11 @@ async fn serve<A: Endpoint>(operator: &Operator, head: &Parts, body: &[u8]) -> R
     } else {
         serde_json::from_slice(body)
     };
-    match operator.run(action.map_err(Failure::bad_request)?).await {
+    match operator.run(action.map_err(HttpError::bad_request)?).await {
         Ok(report) => Ok(json(StatusCode::OK, &report)),
         Err(error @ (ActionError::UnknownDomain(_) | ActionError::InvalidDescriptor(_))) => {
-            Err(Failure::bad_request(error))
+            Err(HttpError::bad_request(error))
         }
-        Err(error @ ActionError::StoreUnavailable(_)) => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, error)),
+        Err(error @ ActionError::StoreUnavailable(_)) => Err(HttpError::new(StatusCode::SERVICE_UNAVAILABLE, error)),
     }
 }

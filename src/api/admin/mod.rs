@@ -17,7 +17,7 @@ use hyper::body::Incoming;
 use self::access::AccessControl;
 pub use self::endpoints::Endpoint;
 pub use self::settings::AdminSettings;
-use super::reply::{Failure, Response, json, respond, text};
+use super::reply::{HttpError, Response, json, respond, text};
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter};
 use crate::operate::Operator;
@@ -71,7 +71,7 @@ impl Admin {
         response
     }
 
-    async fn route(&self, request: http::Request<Incoming>) -> Result<Response, Failure> {
+    async fn route(&self, request: http::Request<Incoming>) -> Result<Response, HttpError> {
         let (head, body) = request.into_parts();
         self.access.check_host(&head)?;
         let asset = ASSETS.into_iter().find(|(path, ..)| *path == head.uri.path());
@@ -86,14 +86,16 @@ impl Admin {
     }
 }
 
-async fn read(body: Incoming) -> Result<Bytes, Failure> {
+async fn read(body: Incoming) -> Result<Bytes, HttpError> {
     match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Failure::new(
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(HttpError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             format!("a body may be at most {} KiB", MAX_BODY_BYTES >> 10),
         )),
-        Ok(Err(_)) => Err(Failure::bad_request("the request's body broke off")),
-        Err(_) => Err(Failure::new(StatusCode::REQUEST_TIMEOUT, format!("a body must arrive within {BODY_TIMEOUT:?}"))),
+        Ok(Err(_)) => Err(HttpError::bad_request("the request's body broke off")),
+        Err(_) => {
+            Err(HttpError::new(StatusCode::REQUEST_TIMEOUT, format!("a body must arrive within {BODY_TIMEOUT:?}")))
+        }
     }
 }

@@ -1,4 +1,6 @@
-//! tonic's framing around messages that stay bytes: prost's `String` would fail a call for one byte of a header.
+//! A tonic codec that leaves messages as bytes, for `api::wire` to decode and encode.
+//!
+//! The generated codec would fail a call whose descriptor values are not UTF-8.
 
 use bytes::{Buf, BufMut, Bytes};
 use tonic::codec::{BufferSettings, Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
@@ -7,7 +9,7 @@ use tonic::{Request, Response, Status};
 
 use crate::api::wire::MAX_MESSAGE_BYTES;
 
-/// The flag and length before each message.
+/// The size of the compression flag and length that gRPC puts before each message.
 pub const PREFIX_BYTES: usize = 5;
 /// Room for a usual message; tonic's default allocates 8 KiB twice for each call.
 const BUFFER_BYTES: usize = 256;
@@ -16,6 +18,7 @@ pub fn server() -> Grpc<PassThrough> {
     Grpc::new(PassThrough).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
+/// Copies each message unchanged.
 pub struct PassThrough;
 
 impl Codec for PassThrough {
@@ -61,7 +64,7 @@ impl Decoder for PassThrough {
     }
 }
 
-/// A method whose future is neither boxed nor `Send`.
+/// Adapts a closure to a unary gRPC method, without boxing its future or requiring `Send`.
 pub struct Unary<F>(pub F);
 
 impl<F, A> UnaryService<Bytes> for Unary<F>

@@ -1,7 +1,6 @@
 //! The gRPC port: RateLimitService, health and reflection.
 
 mod codec;
-mod descriptors;
 mod standard;
 
 use std::cell::Cell;
@@ -16,9 +15,10 @@ use hyper::body::Incoming;
 use tonic::Status;
 use tonic::body::Body;
 
-pub use standard::{Health, StandardServices};
+pub use standard::StandardServices;
 
-use super::http::{Carrier, Intake, IntakeError};
+use super::body::{BodyError, BodyReader};
+use super::trace_headers::TraceHeaders;
 use super::wire::{self, DecodeError, ResponseSettings};
 use crate::limiter::{Limiter, Rejection, Verdict};
 
@@ -28,7 +28,7 @@ static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// One thread's gRPC front end.
 pub struct GrpcApi {
     pub limiter: Rc<Limiter>,
-    pub intake: Rc<Intake>,
+    pub body_reader: Rc<BodyReader>,
     pub response: ResponseSettings,
     pub standard: StandardServices,
 }
@@ -39,7 +39,7 @@ impl GrpcApi {
             return Ok(Box::pin(self.standard.handle(request)).await);
         }
         let (head, body) = request.into_parts();
-        let (frame, _held) = match self.intake.read(body, codec::PREFIX_BYTES).await {
+        let (frame, _permit) = match self.body_reader.read(body, codec::PREFIX_BYTES).await {
             Ok(read) => read,
             Err(error) => {
                 self.limiter.reject(error.into());
@@ -48,13 +48,13 @@ impl GrpcApi {
         };
         let request = http::Request::from_parts(head, Full::new(frame));
         // tonic answers a bad frame itself, without calling the method.
-        let framed = Cell::new(false);
+        let method_called = Cell::new(false);
         let method = codec::Unary(|call| {
-            framed.set(true);
+            method_called.set(true);
             self.should_rate_limit(call)
         });
         let response = codec::server().unary(method, request).await;
-        if !framed.get() {
+        if !method_called.get() {
             self.limiter.reject(Rejection::Malformed);
         }
         Ok(response)
@@ -67,7 +67,7 @@ impl GrpcApi {
         let (metadata, _, message) = call.into_parts();
         let headers = metadata.into_headers();
         async move {
-            let carrier = Carrier(&headers);
+            let carrier = TraceHeaders(&headers);
             let mut request = wire::decode(&message).map_err(|error| self.undecodable(error))?;
             request.timeout = timeout(&headers);
             request.carrier = Some(&carrier);
@@ -93,12 +93,12 @@ fn invalid(error: impl std::error::Error) -> Status {
     Status::invalid_argument(error.to_string())
 }
 
-impl From<IntakeError> for Status {
-    fn from(error: IntakeError) -> Status {
+impl From<BodyError> for Status {
+    fn from(error: BodyError) -> Status {
         let code = match error {
-            IntakeError::TooLarge | IntakeError::Overloaded => tonic::Code::ResourceExhausted,
-            IntakeError::TooSlow(_) => tonic::Code::DeadlineExceeded,
-            IntakeError::Broken => tonic::Code::Cancelled,
+            BodyError::TooLarge | BodyError::Overloaded => tonic::Code::ResourceExhausted,
+            BodyError::TooSlow(_) => tonic::Code::DeadlineExceeded,
+            BodyError::Broken => tonic::Code::Cancelled,
         };
         Status::new(code, error.to_string())
     }

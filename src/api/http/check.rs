@@ -1,14 +1,15 @@
-//! `POST /v1/check`: one tenant and route, for callers that are not Envoy.
+//! Serves `POST /v1/check`, which checks one tenant and route for callers other than Envoy.
 
 use http::header::RETRY_AFTER;
 
-use super::{Carrier, Failure, Response, json, parse, status_of};
+use super::{HttpError, Response, TraceHeaders, json, parse, status_of};
 use crate::limiter::{Descriptor, Limiter, Rejection, Request, Verdict, ceil_millis, ceil_seconds};
 use crate::rules::Entry;
 
+/// The JSON body of a check.
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
-struct Check {
+struct CheckRequest {
     tenant_id: String,
     route_id: Option<String>,
     domain: Option<String>,
@@ -17,8 +18,9 @@ struct Check {
     request_id: Option<String>,
 }
 
+/// The JSON answer to a check.
 #[derive(serde::Serialize)]
-struct Checked<'a> {
+struct CheckResponse<'a> {
     allowed: bool,
     /// `None` if no limit applies.
     remaining: Option<u64>,
@@ -30,17 +32,17 @@ struct Checked<'a> {
     reason: Option<&'static str>,
 }
 
-pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &Carrier<'_>) -> Result<Response, Failure> {
-    let check: Check = parse(limiter, body, r#"{"tenant_id": "acme", "route_id": "/login", "cost": 1}"#)?;
+pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &TraceHeaders<'_>) -> Result<Response, HttpError> {
+    let check: CheckRequest = parse(limiter, body, r#"{"tenant_id": "acme", "route_id": "/login", "cost": 1}"#)?;
     let rules = limiter.rules();
     let domain = rules.choose_domain(check.domain.as_deref());
-    let domain = domain.inspect_err(|_| limiter.reject(Rejection::Invalid)).map_err(Failure::bad_request)?;
+    let domain = domain.inspect_err(|_| limiter.reject(Rejection::Invalid)).map_err(HttpError::bad_request)?;
     let mut entries = vec![Entry { key: domain.tenant_key.as_bytes(), value: check.tenant_id.as_bytes() }];
     entries.extend(check.route_id.as_ref().map(|id| Entry { key: domain.route_key.as_bytes(), value: id.as_bytes() }));
     let request = Request {
         domain: domain.name.as_bytes(),
         descriptors: vec![Descriptor { entries, hits: check.cost, ..Default::default() }],
-        // Were an empty id an id, a client that always sends one would be charged once for all its checks.
+        // An empty id is ignored. Otherwise a client that always sends one would be charged only once.
         request_id: check.request_id.as_deref().filter(|id| !id.is_empty()).map(str::as_bytes),
         rule_version: check.rule_version,
         carrier: Some(carrier),
@@ -53,7 +55,7 @@ pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &Carrier<'_>
     let wait = refusal.and_then(|refusal| refusal.retry_after);
     let deciding = answer.statuses.first().and_then(|status| Some((status.limit?.0, status.remaining)));
     let rule = refusal.map(|refusal| refusal.rule).or(deciding.map(|(rule, _)| rule));
-    let checked = Checked {
+    let checked = CheckResponse {
         allowed,
         remaining: if allowed { deciding.map(|(_, remaining)| remaining) } else { Some(0) },
         retry_after_ms: if allowed { Some(0) } else { wait.map(ceil_millis) },

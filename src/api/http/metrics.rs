@@ -1,4 +1,4 @@
-//! The Prometheus scrape, kept off the serving threads.
+//! Serves the Prometheus scrape from a blocking thread, so that it never delays calls.
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use tokio::sync::Mutex;
 use super::{Response, respond, text};
 use crate::telemetry::Telemetry;
 
-/// Scrapes take turns, so that any number of them occupy one thread.
+/// Runs one scrape at a time, so that concurrent scrapes use only one thread.
 #[derive(Clone)]
-pub struct Metrics(Arc<Mutex<Telemetry>>);
+pub struct MetricsEndpoint(Arc<Mutex<Telemetry>>);
 
-impl Metrics {
-    pub fn new(telemetry: Telemetry) -> Metrics {
-        Metrics(Arc::new(Mutex::new(telemetry)))
+impl MetricsEndpoint {
+    pub fn new(telemetry: Telemetry) -> MetricsEndpoint {
+        MetricsEndpoint(Arc::new(Mutex::new(telemetry)))
     }
 
     pub async fn respond(&self) -> Response {

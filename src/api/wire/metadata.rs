@@ -1,20 +1,21 @@
-//! The response's `dynamic_metadata`, a `google.protobuf.Struct`.
+//! Encodes the response's `dynamic_metadata`, a `google.protobuf.Struct`.
 
 use serde_json::{Map, Value, json};
 
+use super::fields::{list_value, map_entry, structure, value};
 use super::request::UNITS;
 use super::writer::Writer;
 use crate::limiter::{Answer, Descriptor, Request, ceil_millis};
 
-/// `echo` adds what `RESPONSE_DYNAMIC_METADATA` asks for.
+/// With `echo`, which `RESPONSE_DYNAMIC_METADATA` sets, it adds the request and the matched rules' `metadata`.
 pub fn write(out: &mut Writer, request: &Request<'_>, answer: &Answer<'_>, echo: bool) {
     field(out, "rule_version", |out| number(out, answer.rule_version() as f64));
     if let Some(refusal) = &answer.refusal {
-        field(out, "rule_id", |out| out.text(3, &refusal.rule.id));
+        field(out, "rule_id", |out| out.text(value::STRING, &refusal.rule.id));
         if let Some(wait) = refusal.retry_after {
             field(out, "retry_after_ms", |out| number(out, ceil_millis(wait) as f64));
         }
-        field(out, "shadow", |out| value(out, &Value::Bool(refusal.shadow)));
+        field(out, "shadow", |out| write_value(out, &Value::Bool(refusal.shadow)));
     }
     if echo {
         fields(out, &echoed(request, answer));
@@ -68,28 +69,30 @@ fn merge(into: &mut Map<String, Value>, from: &Map<String, Value>) {
 
 fn fields(out: &mut Writer, map: &Map<String, Value>) {
     for (key, item) in map {
-        field(out, key, |out| value(out, item));
+        field(out, key, |out| write_value(out, item));
     }
 }
 
-fn field(out: &mut Writer, key: &str, write_value: impl FnOnce(&mut Writer)) {
-    out.nested(1, |out| {
-        out.text(1, key);
-        out.nested(2, write_value);
+fn field(out: &mut Writer, key: &str, write: impl FnOnce(&mut Writer)) {
+    out.nested(structure::FIELDS, |out| {
+        out.text(map_entry::KEY, key);
+        out.nested(map_entry::VALUE, write);
     });
 }
 
 fn number(out: &mut Writer, number: f64) {
-    prost::encoding::double::encode(2, &number, &mut out.0);
+    prost::encoding::double::encode(value::NUMBER, &number, &mut out.0);
 }
 
-fn value(out: &mut Writer, item: &Value) {
+fn write_value(out: &mut Writer, item: &Value) {
     match item {
-        Value::Null => prost::encoding::int32::encode(1, &0, &mut out.0),
+        Value::Null => prost::encoding::int32::encode(value::NULL, &0, &mut out.0),
         Value::Number(item) => number(out, item.as_f64().unwrap_or_default()),
-        Value::String(item) => out.text(3, item),
-        Value::Bool(item) => prost::encoding::bool::encode(4, item, &mut out.0),
-        Value::Object(map) => out.nested(5, |out| fields(out, map)),
-        Value::Array(items) => out.nested(6, |out| items.iter().for_each(|item| out.nested(1, |out| value(out, item)))),
+        Value::String(item) => out.text(value::STRING, item),
+        Value::Bool(item) => prost::encoding::bool::encode(value::BOOL, item, &mut out.0),
+        Value::Object(map) => out.nested(value::STRUCT, |out| fields(out, map)),
+        Value::Array(items) => out.nested(value::LIST, |out| {
+            items.iter().for_each(|item| out.nested(list_value::VALUES, |out| write_value(out, item)))
+        }),
     }
 }

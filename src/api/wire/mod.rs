@@ -1,8 +1,9 @@
-//! RateLimitService's two messages, to and from protobuf.
+//! Decodes RateLimitService's requests from protobuf, and encodes its responses.
 //!
 //! The generated types would refuse a header value that is not UTF-8, and Envoy lets a request through when its call
-//! fails. So requests are read as borrowed bytes, on prost's primitives. Tests hold both directions to envoy-types.
+//! fails. So requests are read as borrowed bytes, on prost's primitives. Tests compare both with envoy-types.
 
+mod fields;
 mod metadata;
 mod request;
 mod response;

@@ -1,13 +1,14 @@
-//! `RateLimitRequest`.
+//! Decodes a `RateLimitRequest`.
 
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
+use super::fields::{descriptor, entry, rate_limit_override, rate_limit_request, uint64_value};
 use crate::bucket::Period;
 use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
 use crate::rules::{self, Entry};
 
-/// The units of rule files, under Envoy's numbers.
+/// Pairs each of Envoy's units with the period that rule files give it.
 pub(super) const UNITS: [(Unit, Period); 7] = {
     let [second, minute, hour, day, week, month, year] = rules::UNITS;
     [
@@ -21,6 +22,7 @@ pub(super) const UNITS: [(Unit, Period); 7] = {
     ]
 };
 
+/// Why a message is not a usable request.
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     #[error("the message is not a RateLimitRequest")]
@@ -40,12 +42,14 @@ pub fn decode(message: &[u8]) -> Result<Request<'_>, DecodeError> {
     let mut request = Request::default();
     each_field(message, |field| {
         match field {
-            Field::Bytes(1, domain) => request.domain = domain,
-            Field::Bytes(2, _) if request.descriptors.len() == MAX_DESCRIPTORS => {
+            Field::Bytes(rate_limit_request::DOMAIN, domain) => request.domain = domain,
+            Field::Bytes(rate_limit_request::DESCRIPTORS, _) if request.descriptors.len() == MAX_DESCRIPTORS => {
                 return Err(InvalidRequest::TooManyDescriptors.into());
             }
-            Field::Bytes(2, message) => request.descriptors.push(descriptor(message)?),
-            Field::Number(3, hits) => request.hits = hits as u32,
+            Field::Bytes(rate_limit_request::DESCRIPTORS, message) => {
+                request.descriptors.push(decode_descriptor(message)?)
+            }
+            Field::Number(rate_limit_request::HITS_ADDEND, hits) => request.hits = hits as u32,
             _ => {}
         }
         Ok(())
@@ -58,20 +62,23 @@ pub fn override_unit(number: u64) -> Result<Period, InvalidRequest> {
     UNITS.iter().find(|(unit, _)| *unit as u64 == number).map(|&(_, period)| period).ok_or(InvalidRequest::OverrideUnit)
 }
 
-fn descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
+fn decode_descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
     let mut descriptor = Descriptor::default();
     each_field(message, |field| {
         match field {
-            Field::Bytes(1, _) if descriptor.entries.len() == MAX_ENTRIES => {
+            Field::Bytes(descriptor::ENTRIES, _) if descriptor.entries.len() == MAX_ENTRIES => {
                 return Err(InvalidRequest::TooManyEntries.into());
             }
-            Field::Bytes(1, message) => descriptor.entries.push(entry(message)?),
-            Field::Bytes(2, message) => {
-                let [count, unit] = numbers(message)?;
+            Field::Bytes(descriptor::ENTRIES, message) => descriptor.entries.push(decode_entry(message)?),
+            Field::Bytes(descriptor::LIMIT, message) => {
+                let count = number(message, rate_limit_override::REQUESTS_PER_UNIT)?;
+                let unit = number(message, rate_limit_override::UNIT)?;
                 descriptor.limit = Some(Override { count: count as u32, unit: override_unit(unit)? });
             }
-            Field::Bytes(3, message) => descriptor.hits = Some(numbers(message)?[0]),
-            Field::Number(4, negative) => descriptor.refund = negative != 0,
+            Field::Bytes(descriptor::HITS_ADDEND, message) => {
+                descriptor.hits = Some(number(message, uint64_value::VALUE)?)
+            }
+            Field::Number(descriptor::IS_NEGATIVE_HITS, negative) => descriptor.refund = negative != 0,
             _ => {}
         }
         Ok(())
@@ -79,12 +86,12 @@ fn descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
     Ok(descriptor)
 }
 
-fn entry(message: &[u8]) -> Result<Entry<'_>, DecodeError> {
+fn decode_entry(message: &[u8]) -> Result<Entry<'_>, DecodeError> {
     let mut entry = Entry { key: &[], value: &[] };
     each_field(message, |field| {
         match field {
-            Field::Bytes(1, key) => entry.key = key,
-            Field::Bytes(2, value) => entry.value = value,
+            Field::Bytes(entry::KEY, key) => entry.key = key,
+            Field::Bytes(entry::VALUE, value) => entry.value = value,
             _ => {}
         }
         Ok(())
@@ -92,18 +99,20 @@ fn entry(message: &[u8]) -> Result<Entry<'_>, DecodeError> {
     Ok(entry)
 }
 
-/// Fields 1 and 2 of a message of numbers.
-fn numbers(message: &[u8]) -> Result<[u64; 2], DecodeError> {
-    let mut numbers = [0; 2];
+/// Reads the integer field `wanted`, which is 0 if absent.
+fn number(message: &[u8], wanted: u32) -> Result<u64, DecodeError> {
+    let mut found = 0;
     each_field(message, |field| {
-        if let Field::Number(tag @ 1..=2, number) = field {
-            numbers[tag as usize - 1] = number;
+        match field {
+            Field::Number(tag, number) if tag == wanted => found = number,
+            _ => {}
         }
         Ok(())
     })?;
-    Ok(numbers)
+    Ok(found)
 }
 
+/// A field's number and value.
 enum Field<'a> {
     Number(u32, u64),
     Bytes(u32, &'a [u8]),

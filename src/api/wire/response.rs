@@ -1,23 +1,23 @@
-//! `RateLimitResponse`.
+//! Encodes a `RateLimitResponse`.
 
 use std::io::Write;
 
 use bytes::Bytes;
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::{Code, rate_limit::Unit};
 
+use super::fields::{descriptor_status, duration, header_value, rate_limit, rate_limit_response};
 use super::request::UNITS;
 use super::writer::Writer;
 use super::{ResponseSettings, metadata};
 use crate::bucket::{Algorithm, Limit};
 use crate::limiter::{Answer, Refusal, Request, Status, Verdict, ceil_millis, ceil_seconds};
 
-/// A `RateLimitResponse`.
 pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSettings) -> Bytes {
     let refusal = answer.refusal.filter(|refusal| !refusal.shadow);
     let mut out = Writer(Vec::with_capacity(if refusal.is_some() { 400 } else { 48 } + 32 * answer.statuses.len()));
-    out.number(1, code(answer.verdict != Verdict::Allowed));
+    out.number(rate_limit_response::OVERALL_CODE, code(answer.verdict != Verdict::Allowed));
     for status in &answer.statuses {
-        out.nested(2, |out| write_status(out, status));
+        out.nested(rate_limit_response::STATUSES, |out| write_status(out, status));
     }
     if settings.limit_response_headers_enabled {
         write_limit_headers(&mut out, &answer.statuses, settings);
@@ -28,10 +28,12 @@ pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSet
         }
         if settings.refusal_body {
             write_header(&mut out, "content-type", "application/problem+json");
-            out.nested(5, |out| write_problem(out, &refusal));
+            out.nested(rate_limit_response::RAW_BODY, |out| write_problem(out, &refusal));
         }
     }
-    out.nested(6, |out| metadata::write(out, request, answer, settings.response_dynamic_metadata));
+    out.nested(rate_limit_response::DYNAMIC_METADATA, |out| {
+        metadata::write(out, request, answer, settings.response_dynamic_metadata)
+    });
     out.0.into()
 }
 
@@ -50,23 +52,26 @@ fn unit(limit: &Limit) -> Unit {
 }
 
 fn write_status(out: &mut Writer, status: &Status<'_>) {
-    out.number(1, code(status.over_limit));
+    out.number(descriptor_status::CODE, code(status.over_limit));
     if let Some((rule, limit)) = &status.limit {
-        out.nested(2, |out| {
-            out.number(1, saturated(limit.count()));
-            out.number(2, unit(limit) as u64);
+        out.nested(descriptor_status::CURRENT_LIMIT, |out| {
+            out.number(rate_limit::REQUESTS_PER_UNIT, saturated(limit.count()));
+            out.number(rate_limit::UNIT, unit(limit) as u64);
             if let Some(name) = &rule.name {
-                out.text(3, name);
+                out.text(rate_limit::NAME, name);
             }
         });
     }
-    out.number(3, saturated(status.remaining));
+    out.number(descriptor_status::LIMIT_REMAINING, saturated(status.remaining));
     if status.limit.is_some() {
-        out.nested(4, |out| out.number(1, ceil_seconds(status.reset)));
+        out.nested(descriptor_status::DURATION_UNTIL_RESET, |out| {
+            out.number(duration::SECONDS, ceil_seconds(status.reset))
+        });
     }
 }
 
-/// They describe the last status that refuses on its own, or else the first with the least left.
+/// The headers describe the last over-limit status that is not in quota mode. If there is none, they describe the first
+/// status with the fewest tokens left.
 fn write_limit_headers(out: &mut Writer, statuses: &[Status<'_>], settings: &ResponseSettings) {
     let limited = || statuses.iter().filter_map(|status| Some((status, status.limit?.1)));
     let refusing = limited().rfind(|(status, _)| status.over_limit && !status.quota);
@@ -78,9 +83,9 @@ fn write_limit_headers(out: &mut Writer, statuses: &[Status<'_>], settings: &Res
 }
 
 fn write_header(out: &mut Writer, name: &str, value: impl std::fmt::Display) {
-    out.nested(3, |out| {
-        out.text(1, name);
-        out.nested(2, |out| write!(out.0, "{value}").expect("a Vec takes every write"));
+    out.nested(rate_limit_response::RESPONSE_HEADERS_TO_ADD, |out| {
+        out.text(header_value::KEY, name);
+        out.nested(header_value::VALUE, |out| write!(out.0, "{value}").expect("a Vec takes every write"));
     });
 }
 

@@ -1,24 +1,22 @@
-use clap::ArgAction::Set;
+//! The settings that choose which headers, body and metadata a response carries.
+
 use http::HeaderName;
 
-use crate::settings::parse;
+use crate::settings::BoolFlag;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Answers")]
 pub struct ResponseSettings {
     /// Add a retry-after header to refusals
-    #[arg(long, env = "RETRY_AFTER_HEADER", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    #[arg(long, env = "RETRY_AFTER_HEADER", bool_default = true)]
     pub retry_after_header: bool,
 
     /// Give refusals an application/problem+json body
-    #[arg(long, env = "REFUSAL_BODY", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    #[arg(long, env = "REFUSAL_BODY", bool_default = true)]
     pub refusal_body: bool,
 
     /// Add headers with the limit, what remains of it, and the seconds until it resets
-    #[arg(long, env = "LIMIT_RESPONSE_HEADERS_ENABLED", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "LIMIT_RESPONSE_HEADERS_ENABLED", bool_default = false)]
     pub limit_response_headers_enabled: bool,
 
     /// The name of the header with the limit
@@ -37,8 +35,7 @@ pub struct ResponseSettings {
     pub limit_reset_header: String,
 
     /// Add the request's descriptors and the matched rules' `metadata` to the dynamic metadata
-    #[arg(long, env = "RESPONSE_DYNAMIC_METADATA", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "RESPONSE_DYNAMIC_METADATA", bool_default = false)]
     pub response_dynamic_metadata: bool,
 }
 

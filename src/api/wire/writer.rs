@@ -2,6 +2,7 @@
 
 use prost::encoding::{WireType, encode_key, encode_varint};
 
+/// The bytes of a message so far.
 pub struct Writer(pub Vec<u8>);
 
 impl Writer {
@@ -17,6 +18,7 @@ impl Writer {
         self.nested(tag, |writer| writer.0.extend_from_slice(text.as_bytes()));
     }
 
+    /// Writes a length-delimited field. One byte is reserved for the length, and a longer length is spliced in.
     pub fn nested(&mut self, tag: u32, write: impl FnOnce(&mut Writer)) {
         encode_key(tag, WireType::LengthDelimited, &mut self.0);
         let at = self.0.len();

@@ -5,6 +5,7 @@ use regex::Regex;
 
 use crate::telemetry::settings::{self, Tags, variable};
 
+/// One renaming: a pattern for stat names, and templates for the new name and tags. The word is envoyproxy/ratelimit's.
 pub struct Mogrifier {
     pattern: Regex,
     name: String,
@@ -20,7 +21,7 @@ impl Mogrifier {
         };
         let tags = settings::tags(&variable(&format!("{prefix}_TAGS")).unwrap_or_default())
             .map_err(|error| anyhow!("{prefix}_TAGS: {error}"))?;
-        // There `$1_a` is the first group and then `_a`; the regex crate would read a group named `1_a`.
+        // In Go `$1_a` is the first group and then `_a`; the regex crate would read a group named `1_a`.
         let group = Regex::new(r"\$([0-9]+)")?;
         let template = |text: &str| group.replace_all(text, "$${$1}").into_owned();
         Ok(Mogrifier {

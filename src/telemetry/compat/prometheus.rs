@@ -1,32 +1,36 @@
 //! The stats under the Prometheus names that envoyproxy/ratelimit's default mapper gives them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use prometheus::proto::{Counter, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::{ERROR_PREFIX, Ledger, RULE_PREFIX, TOTAL_REQUESTS, response_times};
-use crate::telemetry::registry::histogram_metric;
+use super::{ERROR_PREFIX, RULE_PREFIX, StatDeltas, TOTAL_REQUESTS, response_times};
+use crate::telemetry::counts::Counts;
+use crate::telemetry::gatherer::histogram_metric;
 use crate::telemetry::settings::PrometheusSettings;
 
 const METHOD: (&str, &str) = ("grpc_method", "ShouldRateLimit");
 
 type Labels = Vec<(&'static str, String)>;
 
-pub struct PrometheusNames {
-    ledger: Ledger,
+/// Keeps a running total for each mapped series.
+pub struct PrometheusMapper {
+    deltas: StatDeltas,
     totals: BTreeMap<(String, Labels), u64>,
-    units_a_second: f64,
+    units_per_second: f64,
 }
 
-impl PrometheusNames {
-    pub fn new(settings: &PrometheusSettings) -> PrometheusNames {
-        let units_a_second = if settings.prometheus_response_time_as_milliseconds { 1000.0 } else { 1.0 };
-        PrometheusNames { ledger: Ledger::default(), totals: BTreeMap::new(), units_a_second }
+impl PrometheusMapper {
+    pub fn new(settings: &PrometheusSettings, counts: &Arc<Counts>) -> PrometheusMapper {
+        let units_per_second = if settings.prometheus_response_time_as_milliseconds { 1000.0 } else { 1.0 };
+        PrometheusMapper { deltas: StatDeltas::new(counts), totals: BTreeMap::new(), units_per_second }
     }
 
+    /// Returns the mapped metrics. The response time is copied from its histogram in `ours`.
     pub fn translate(&mut self, ours: &[MetricFamily]) -> Vec<MetricFamily> {
         let before = std::mem::take(&mut self.totals);
-        for (stat, increase) in self.ledger.advance(ours) {
+        for (stat, increase) in self.deltas.advance() {
             let series = self.totals.entry(series_of(&stat));
             *series.or_insert_with_key(|series| before.get(series).copied().unwrap_or(0)) += increase;
         }
@@ -49,10 +53,10 @@ impl PrometheusNames {
     fn response_time(&self, seconds: &Histogram) -> MetricFamily {
         let (mut scaled, mut buckets) = (seconds.clone(), seconds.get_bucket().to_vec());
         for bucket in &mut buckets {
-            bucket.set_upper_bound(bucket.upper_bound() * self.units_a_second);
+            bucket.set_upper_bound(bucket.upper_bound() * self.units_per_second);
         }
         scaled.set_bucket(buckets);
-        scaled.set_sample_sum(seconds.get_sample_sum() * self.units_a_second);
+        scaled.set_sample_sum(seconds.get_sample_sum() * self.units_per_second);
         let mut family = family("ratelimit_service_response_time_seconds", MetricType::HISTOGRAM);
         family.set_metric(vec![histogram_metric(vec![pair(METHOD)], scaled)]);
         family
@@ -63,7 +67,7 @@ fn series_of(stat: &str) -> (String, Labels) {
     if let Some((path, kind)) = stat.strip_prefix(RULE_PREFIX).and_then(|rest| rest.rsplit_once('.'))
         && path.contains('.')
     {
-        // Every dot splits, and levels below the second are dropped.
+        // As in that mapper, every dot starts a level, and only two levels after the domain become labels.
         let labels = ["domain", "key1", "key2"].into_iter().zip(path.split('.').map(str::to_owned));
         (format!("ratelimit_service_rate_limit_{kind}"), labels.collect())
     } else if let Some(error) = stat.strip_prefix(ERROR_PREFIX) {

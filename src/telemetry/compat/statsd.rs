@@ -10,63 +10,70 @@ use parking_lot::Mutex;
 use prometheus::proto::Histogram;
 
 use super::mogrifier::Mogrifier;
-use super::{Ledger, RESPONSE_TIME, response_times, sanitize};
+use super::{RESPONSE_TIME, StatDeltas, response_times, sanitize};
 use crate::settings::parse::given;
-use crate::telemetry::link::Link;
-use crate::telemetry::registry::Registry;
+use crate::telemetry::counts::Counts;
+use crate::telemetry::gatherer::Gatherer;
+use crate::telemetry::outage_log::OutageLog;
 use crate::telemetry::settings::StatsdSettings;
 
 const IO_TIMEOUT: Duration = Duration::from_secs(2);
 /// What fits an Ethernet frame.
 const DATAGRAM_BYTES: usize = 1432;
 
-pub struct Statsd(Arc<Mutex<Sender>>);
+/// A handle on the statsd client. Its flushing thread ends when this is dropped.
+pub struct Statsd(Arc<Mutex<StatsdClient>>);
 
-struct Sender {
+/// Formats and sends what has been counted since the last flush.
+struct StatsdClient {
     settings: StatsdSettings,
     mogrifiers: Vec<Mogrifier>,
-    registry: Registry,
-    ledger: Ledger,
+    gatherer: Gatherer,
+    deltas: StatDeltas,
     /// How many calls in each bucket of the response time have been sent.
     times_sent: Vec<u64>,
-    link: Link,
+    outage_log: OutageLog,
 }
 
 impl Statsd {
     /// `None` unless the settings ask for statsd.
-    pub fn start(settings: &StatsdSettings, registry: &Registry) -> anyhow::Result<Option<Statsd>> {
+    pub fn start(
+        settings: &StatsdSettings,
+        counts: &Arc<Counts>,
+        gatherer: &Gatherer,
+    ) -> anyhow::Result<Option<Statsd>> {
         if !settings.enabled() {
             return Ok(None);
         }
         let keys = settings.use_dog_statsd_mogrifiers.iter().map(|key| key.trim());
         let keys = keys.filter(|key| settings.use_dog_statsd && !key.is_empty());
-        let sender = Arc::new(Mutex::new(Sender {
+        let client = Arc::new(Mutex::new(StatsdClient {
             settings: settings.clone(),
             mogrifiers: keys.map(Mogrifier::from_environment).collect::<Result<_, _>>()?,
-            registry: registry.clone(),
-            ledger: Ledger::default(),
+            gatherer: gatherer.clone(),
+            deltas: StatDeltas::new(counts),
             times_sent: Vec::new(),
-            link: Link::new("stats to statsd"),
+            outage_log: OutageLog::new("stats to statsd"),
         }));
-        let (weak, interval) = (Arc::downgrade(&sender), settings.stats_flush_interval);
+        let (weak, interval) = (Arc::downgrade(&client), settings.stats_flush_interval);
         thread::Builder::new().name("statsd".into()).spawn(move || {
             loop {
                 thread::sleep(interval);
-                let Some(sender) = weak.upgrade() else { return };
-                Statsd(sender).flush();
+                let Some(client) = weak.upgrade() else { return };
+                Statsd(client).flush();
             }
         })?;
-        Ok(Some(Statsd(sender)))
+        Ok(Some(Statsd(client)))
     }
 
     pub fn flush(&self) {
-        let mut sender = self.0.lock();
-        let attempt = sender.send();
-        sender.link.report(&attempt);
+        let mut client = self.0.lock();
+        let attempt = client.send();
+        client.outage_log.report(&attempt);
     }
 }
 
-impl Sender {
+impl StatsdClient {
     fn send(&mut self) -> io::Result<()> {
         let host = given(&self.settings.statsd_host).unwrap_or("localhost").trim_matches(['[', ']']);
         let mut addresses: Vec<_> = (host, self.settings.statsd_port).to_socket_addrs()?.collect();
@@ -76,7 +83,7 @@ impl Sender {
         if self.settings.use_dog_statsd {
             return send_datagrams(*addresses.first().ok_or_else(no_address)?, &self.take_lines());
         }
-        // Connecting for each flush, and before the counts are taken, keeps them through a restart of the server.
+        // Each flush connects before it takes the counts, so that none are lost while the server restarts.
         let mut stream = Err(no_address());
         for address in &addresses {
             stream = stream.or_else(|_| TcpStream::connect_timeout(address, IO_TIMEOUT));
@@ -87,11 +94,11 @@ impl Sender {
     }
 
     fn take_lines(&mut self) -> Vec<String> {
-        let families = self.registry.gather();
-        let increases = self.ledger.advance(&families).into_iter().filter(|(_, increase)| *increase > 0);
+        let families = self.gatherer.gather();
+        let increases = self.deltas.advance().into_iter().filter(|(_, increase)| *increase > 0);
         let mut lines: Vec<_> = increases.map(|(stat, increase)| self.line(&stat, &format!("{increase}|c"))).collect();
 
-        // One timing stands for all the calls in a bucket, as a sample at the rate of one in that many.
+        // The n new calls in a histogram bucket are sent as one timing with a sample rate of 1/n.
         let times = response_times(&families).map(calls_by_millis).unwrap_or_default();
         self.times_sent.resize(times.len(), 0);
         for (bucket, (millis, calls)) in times.into_iter().enumerate() {

@@ -1,4 +1,4 @@
-//! A bounded set of named tallies, and a thread's own view of it.
+//! A bounded table of counters, and each thread's cache of its rows.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,74 +6,74 @@ use std::time::Instant;
 use hashbrown::{Equivalent, HashMap};
 use parking_lot::Mutex;
 
-use super::tally::{Shard, Tally};
+use super::counter::{PerThread, ThreadCopy};
 
-/// Every label of the series that stands for all those past a table's bound.
+/// The value of every label of the overflow row.
 pub const OVERFLOW: &str = "_overflow";
 
-/// The widest row, a rule's, has this many counters.
-pub const SLOTS: usize = 12;
-
+/// The labels that identify a row. A domain's row leaves `rule` and `path` empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Name<Text = String> {
+pub struct RowKey<Text = String> {
     pub domain: Text,
     pub rule: Text,
     pub path: Text,
 }
 
-impl Name<&str> {
-    fn owned(self) -> Name {
-        Name { domain: self.domain.into(), rule: self.rule.into(), path: self.path.into() }
+impl RowKey<&str> {
+    fn owned(self) -> RowKey {
+        RowKey { domain: self.domain.into(), rule: self.rule.into(), path: self.path.into() }
     }
 }
 
-impl Equivalent<Arc<Name>> for Name<&str> {
-    fn equivalent(&self, name: &Arc<Name>) -> bool {
-        self.domain == name.domain && self.rule == name.rule && self.path == name.path
+impl Equivalent<Arc<RowKey>> for RowKey<&str> {
+    fn equivalent(&self, key: &Arc<RowKey>) -> bool {
+        self.domain == key.domain && self.rule == key.rule && self.path == key.path
     }
 }
 
-pub struct Row {
-    pub name: Arc<Name>,
-    pub tally: Tally<SLOTS>,
-    /// The totals when they were last found changed, and that time.
-    changed: Mutex<([u64; SLOTS], Instant)>,
+/// The counters of one domain, rule or request value.
+pub struct Row<C> {
+    pub key: Arc<RowKey>,
+    pub counters: PerThread<C>,
+    /// The total that [`Row::last_active`] last saw, and when it first saw it.
+    last_change: Mutex<(u64, Instant)>,
 }
 
-impl Row {
-    fn new(name: Name<&str>) -> Arc<Row> {
-        let changed = Mutex::new(([0; SLOTS], Instant::now()));
-        Arc::new(Row { name: Arc::new(name.owned()), tally: Tally::default(), changed })
+impl<C: Default> Row<C> {
+    fn new(key: RowKey<&str>) -> Arc<Row<C>> {
+        let last_change = Mutex::new((0, Instant::now()));
+        Arc::new(Row { key: Arc::new(key.owned()), counters: PerThread::default(), last_change })
     }
 
-    /// When a call of this last found the counts changed.
-    pub fn last_active(&self, now: Instant) -> Instant {
-        let (totals, mut changed) = (self.tally.totals(), self.changed.lock());
-        if changed.0 != totals {
-            *changed = (totals, now);
+    /// Returns when `total` was last found to have changed, so that serving threads need not record a time.
+    pub fn last_active(&self, total: u64, now: Instant) -> Instant {
+        let mut last_change = self.last_change.lock();
+        if last_change.0 != total {
+            *last_change = (total, now);
         }
-        changed.1
+        last_change.1
     }
 }
 
-pub struct Table {
+/// At most `bound` rows, and an overflow row that counts for every key that does not fit.
+pub struct Table<C> {
     pub bound: usize,
-    rows: Mutex<HashMap<Arc<Name>, Arc<Row>>>,
-    overflow: Arc<Row>,
+    rows: Mutex<HashMap<Arc<RowKey>, Arc<Row<C>>>>,
+    overflow: Arc<Row<C>>,
 }
 
-impl Table {
-    pub fn new(bound: usize) -> Arc<Table> {
-        let overflow = Row::new(Name { domain: OVERFLOW, rule: OVERFLOW, path: OVERFLOW });
+impl<C: Default> Table<C> {
+    pub fn new(bound: usize) -> Arc<Table<C>> {
+        let overflow = Row::new(RowKey { domain: OVERFLOW, rule: OVERFLOW, path: OVERFLOW });
         Arc::new(Table { bound, rows: Mutex::default(), overflow })
     }
 
-    /// A copy, so that serving threads never wait for a scrape.
-    pub fn rows(&self) -> Vec<Arc<Row>> {
+    /// Returns a copy of the list, so that serving threads never wait for a scrape.
+    pub fn rows(&self) -> Vec<Arc<Row<C>>> {
         self.rows.lock().values().cloned().collect()
     }
 
-    pub fn rows_and_overflow(&self) -> impl Iterator<Item = Arc<Row>> {
+    pub fn rows_and_overflow(&self) -> impl Iterator<Item = Arc<Row<C>>> {
         self.rows().into_iter().chain([self.overflow.clone()])
     }
 
@@ -81,61 +81,61 @@ impl Table {
         self.rows.lock().len() >= self.bound
     }
 
-    /// Says whether any row went. Views must then be cleared.
-    pub fn remove_if(&self, unwanted: impl Fn(&Row) -> bool) -> bool {
+    /// Returns whether any row was removed. If so, every [`ThreadTable`] must be cleared.
+    pub fn remove_if(&self, unwanted: impl Fn(&Row<C>) -> bool) -> bool {
         let mut gone = self.rows();
         gone.retain(|row| unwanted(row));
         let mut rows = self.rows.lock();
         for row in &gone {
-            rows.remove(&row.name);
+            rows.remove(&row.key);
         }
         !gone.is_empty()
     }
 
-    fn find_or_add(&self, name: Name<&str>) -> Option<Arc<Row>> {
+    fn find_or_add(&self, key: RowKey<&str>) -> Option<Arc<Row<C>>> {
         let mut rows = self.rows.lock();
-        if let Some(row) = rows.get(&name) {
+        if let Some(row) = rows.get(&key) {
             return Some(row.clone());
         }
         (rows.len() < self.bound).then(|| {
-            let row = Row::new(name);
-            rows.insert(row.name.clone(), row.clone());
+            let row = Row::new(key);
+            rows.insert(row.key.clone(), row.clone());
             row
         })
     }
 }
 
-/// One thread's shards of a table. It takes the table's lock once for each row, and never for names past the bound.
-pub struct View {
-    table: Arc<Table>,
+/// One thread's cache of a table. It takes the table's lock once for each row, and never for keys that do not fit.
+pub struct ThreadTable<C> {
+    table: Arc<Table<C>>,
     thread: usize,
-    shards: HashMap<Arc<Name>, Arc<Shard<SLOTS>>>,
+    copies: HashMap<Arc<RowKey>, Arc<ThreadCopy<C>>>,
     /// Whether the table is full and all its rows are here.
     complete: bool,
-    pub overflow: Arc<Shard<SLOTS>>,
+    pub overflow: Arc<ThreadCopy<C>>,
 }
 
-impl View {
-    pub fn new(table: &Arc<Table>, thread: usize) -> View {
-        let overflow = table.overflow.tally.shard(thread);
-        View { table: table.clone(), thread, shards: HashMap::new(), complete: false, overflow }
+impl<C: Default> ThreadTable<C> {
+    pub fn new(table: &Arc<Table<C>>, thread: usize) -> ThreadTable<C> {
+        let overflow = table.overflow.counters.for_thread(thread);
+        ThreadTable { table: table.clone(), thread, copies: HashMap::new(), complete: false, overflow }
     }
 
-    /// `None` if the table has no room for the name.
-    pub fn find(&mut self, name: Name<&str>) -> Option<Arc<Shard<SLOTS>>> {
-        let known = self.shards.get(&name);
+    /// `None` if the table has no room for the key.
+    pub fn find(&mut self, key: RowKey<&str>) -> Option<Arc<ThreadCopy<C>>> {
+        let known = self.copies.get(&key);
         if known.is_some() || self.complete {
             return known.cloned();
         }
-        let row = self.table.find_or_add(name);
+        let row = self.table.find_or_add(key);
         self.complete = row.is_none();
         let rows = row.map_or_else(|| self.table.rows(), |row| vec![row]);
-        self.shards.extend(rows.iter().map(|row| (row.name.clone(), row.tally.shard(self.thread))));
-        self.shards.get(&name).cloned()
+        self.copies.extend(rows.iter().map(|row| (row.key.clone(), row.counters.for_thread(self.thread))));
+        self.copies.get(&key).cloned()
     }
 
     pub fn clear(&mut self) {
-        self.shards.clear();
+        self.copies.clear();
         self.complete = false;
     }
 }

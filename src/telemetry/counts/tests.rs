@@ -21,13 +21,14 @@ fn counts(keys: &[&str], flags: &[&str]) -> (Arc<Counts>, Arc<RuleSet>) {
 
 fn hit(thread: &mut ThreadCounts, rules: &Arc<RuleSet>, key: &str) {
     let domain = &rules.domains()[0];
-    thread.follow(rules);
-    thread.rule(domain, domain.rules().find(|rule| rule.stat_path() == [key]).unwrap()).add(0, 1);
+    thread.use_rules(rules);
+    thread.rule(domain, domain.rules().find(|rule| rule.stat_path() == [key]).unwrap()).decisions[0].add(1);
 }
 
 /// Each row as `path=count`.
-fn totals(table: &Table) -> Vec<String> {
-    let rows = table.rows_and_overflow().map(|row| format!("{}={}", row.name.path, row.tally.totals()[0]));
+fn totals(table: &Table<RuleCounters>) -> Vec<String> {
+    let rows =
+        table.rows_and_overflow().map(|row| format!("{}={}", row.key.path, row.counters.sum_all(|it| &it.decisions)));
     let mut totals: Vec<_> = rows.collect();
     totals.sort();
     totals
@@ -66,10 +67,10 @@ fn an_idle_value_gives_its_row_to_a_busy_one() {
     let (counts, rules) = counts(&["user"], &["--metrics-max-values", "2"]);
     let (domain, mut thread) = (&rules.domains()[0], counts.for_thread(0));
     let mut hit = |value: &str| {
-        thread.follow(&rules);
+        thread.use_rules(&rules);
         match thread.value(domain, domain.rules().next().unwrap(), &[value.into()]) {
-            Ok(row) => row.add(0, 1),
-            Err(overflow) => overflow.add(0, 1),
+            Ok(row) => row.decisions[0].add(1),
+            Err(overflow) => overflow.decisions[0].add(1),
         }
     };
     let start = Instant::now();

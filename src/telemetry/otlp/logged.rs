@@ -9,26 +9,27 @@ use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 
-use crate::telemetry::link::Link;
+use crate::telemetry::outage_log::OutageLog;
 
+/// Wraps a metric or span exporter, and logs when it starts and stops failing.
 #[derive(Debug)]
-pub struct Logged<E> {
+pub struct LoggingExporter<E> {
     exporter: E,
-    link: Link,
+    outage_log: OutageLog,
 }
 
-impl<E> Logged<E> {
-    pub fn new(exporter: E, what: &'static str) -> Logged<E> {
-        Logged { exporter, link: Link::new(what) }
+impl<E> LoggingExporter<E> {
+    pub fn new(exporter: E, what: &'static str) -> LoggingExporter<E> {
+        LoggingExporter { exporter, outage_log: OutageLog::new(what) }
     }
 
     fn reported(&self, attempt: OTelSdkResult) -> OTelSdkResult {
-        self.link.report(&attempt);
+        self.outage_log.report(&attempt);
         attempt
     }
 }
 
-impl<E: PushMetricExporter> PushMetricExporter for Logged<E> {
+impl<E: PushMetricExporter> PushMetricExporter for LoggingExporter<E> {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
         self.reported(self.exporter.export(metrics).await)
     }
@@ -46,7 +47,7 @@ impl<E: PushMetricExporter> PushMetricExporter for Logged<E> {
     }
 }
 
-impl<E: SpanExporter> SpanExporter for Logged<E> {
+impl<E: SpanExporter> SpanExporter for LoggingExporter<E> {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         self.reported(self.exporter.export(batch).await)
     }

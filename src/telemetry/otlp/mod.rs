@@ -20,13 +20,14 @@ use opentelemetry_sdk::metrics::{MeterProviderBuilder, SdkMeterProvider};
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
 use tokio::runtime::Runtime;
 
-use self::logged::Logged;
-use self::spans::Spans;
+use self::logged::LoggingExporter;
+use self::spans::SpanObserver;
 use super::instruments::SCOPE;
 use super::settings::{TracingSettings, variable};
 use crate::limiter::Observer;
 use crate::settings::parse::given;
 
+/// The OTLP configuration of this process, and its tracer if tracing is on.
 pub struct Otlp {
     resource: Resource,
     tracer: Option<SdkTracerProvider>,
@@ -48,7 +49,7 @@ macro_rules! exporter {
         } else {
             builder.with_http().with_http_client($signal.http_client()?).with_protocol(Protocol::HttpBinary).build()
         };
-        Logged::new(built.with_context(|| format!("cannot export {}", $signal.what))?, $signal.what)
+        LoggingExporter::new(built.with_context(|| format!("cannot export {}", $signal.what))?, $signal.what)
     }};
 }
 
@@ -82,7 +83,7 @@ impl Otlp {
     }
 
     pub fn span_observer(&self) -> Option<Box<dyn Observer>> {
-        Some(Box::new(Spans::new(self.tracer.as_ref()?.tracer(SCOPE), self.follows_caller)))
+        Some(Box::new(SpanObserver::new(self.tracer.as_ref()?.tracer(SCOPE), self.follows_caller)))
     }
 
     pub fn flush_spans(&self) {
@@ -91,16 +92,18 @@ impl Otlp {
     }
 }
 
-struct Signal {
-    /// As in the names of the variables.
+/// Metrics or traces. Each can have its own `OTEL_*` variables, which override the general ones.
+struct OtlpSignal {
+    /// As it is spelled in the names of the variables.
     name: &'static str,
+    /// As it is described in logs and errors.
     what: &'static str,
 }
 
-const METRICS: Signal = Signal { name: "METRICS", what: "metrics over OTLP" };
-const TRACES: Signal = Signal { name: "TRACES", what: "spans over OTLP" };
+const METRICS: OtlpSignal = OtlpSignal { name: "METRICS", what: "metrics over OTLP" };
+const TRACES: OtlpSignal = OtlpSignal { name: "TRACES", what: "spans over OTLP" };
 
-impl Signal {
+impl OtlpSignal {
     fn variable(&self, suffix: &str) -> Option<String> {
         variable(&format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name))
             .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{suffix}")))

@@ -10,22 +10,23 @@ use opentelemetry_sdk::trace::SdkTracer;
 use super::parent;
 use crate::limiter::{Answer, Observer, Request, Verdict, ceil_millis};
 use crate::rules::RuleSet;
-use crate::telemetry::recorder::request_outcome;
+use crate::telemetry::observer::request_outcome;
 
 const NAME: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 
-pub struct Spans {
+/// The [`Observer`] that records a span for each traced call.
+pub struct SpanObserver {
     tracer: SdkTracer,
     follows_caller: bool,
 }
 
-impl Spans {
-    pub fn new(tracer: SdkTracer, follows_caller: bool) -> Spans {
-        Spans { tracer, follows_caller }
+impl SpanObserver {
+    pub fn new(tracer: SdkTracer, follows_caller: bool) -> SpanObserver {
+        SpanObserver { tracer, follows_caller }
     }
 }
 
-impl Observer for Spans {
+impl Observer for SpanObserver {
     fn decided(&self, _rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, elapsed: Duration) {
         let parent = request.carrier.map_or_else(Context::new, parent::find);
         if self.follows_caller && !parent.span().span_context().is_sampled() {

@@ -8,6 +8,7 @@ mod frames;
 mod grpc;
 mod json;
 mod lifecycle;
+mod reflection;
 mod tls;
 
 use crate::support::{Tidegate, TidegateBuilder, http};

@@ -7,7 +7,7 @@ use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
 use http::StatusCode;
 use prost::Message;
 
-use super::{Carrier, Failure, Response, json, parse, status_of};
+use super::{HttpError, Response, TraceHeaders, json, parse, status_of};
 use crate::api::wire::{self, ResponseSettings};
 use crate::limiter::{Limiter, Rejection, Request};
 
@@ -17,16 +17,16 @@ pub(super) async fn answer(
     limiter: &Limiter,
     settings: &ResponseSettings,
     body: &[u8],
-    carrier: &Carrier<'_>,
-) -> Result<Response, Failure> {
+    carrier: &TraceHeaders<'_>,
+) -> Result<Response, HttpError> {
     let parsed: request::JsonRequest = parse(limiter, body, EXAMPLE)?;
     let request = parsed.to_request().inspect_err(|_| limiter.reject(Rejection::Invalid))?;
     let request = Request { carrier: Some(carrier), ..request };
     let rules = limiter.rules();
     let answer = limiter.decide(&rules, &request).await?;
     let status = status_of(&answer)?;
-    // By way of protobuf, so that what an answer holds is decided in one place.
+    // The answer is encoded as protobuf first, so that only `wire::encode` decides what it contains.
     let message = RateLimitResponse::decode(wire::encode(&request, &answer, settings))
-        .map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+        .map_err(|error| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
     Ok(json(status, &response::to_json(message)))
 }

@@ -11,6 +11,7 @@ use crate::api::wire;
 use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
 use crate::rules::Entry;
 
+/// A parsed request, which owns the strings that the limiter borrows.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a RateLimitRequest")]
 pub struct JsonRequest {
@@ -94,7 +95,7 @@ fn items<T, const MOST: usize>(list: &Option<Capped<T, MOST>>) -> impl Iterator<
     list.iter().flat_map(|list| &list.0)
 }
 
-/// A list that keeps one item past its bound: enough for the limiter to refuse it, without the memory of the rest.
+/// A list that keeps at most `MOST + 1` items. That is enough for the limiter to refuse it, and bounds its memory.
 struct Capped<T, const MOST: usize>(Vec<T>);
 
 impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for Capped<T, MOST> {
@@ -120,6 +121,7 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for Capped<T, MOS
     }
 }
 
+/// An integer written as a JSON number or as a string.
 #[derive(Clone, Copy)]
 struct Integer<T>(T);
 

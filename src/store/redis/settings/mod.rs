@@ -15,7 +15,8 @@ pub use self::address::Address;
 pub use self::deployment::{Credentials, Deployment, Login, RedisType};
 use self::tls::TlsFiles;
 use self::url::ParsedUrl;
-use crate::settings::parse::{self, given};
+use crate::settings::BoolFlag;
+use crate::settings::parse::given;
 
 const REDIS_PORT: u16 = 6379;
 const SENTINEL_PORT: u16 = 26379;
@@ -49,8 +50,7 @@ pub struct RedisSettings {
     pub redis_sentinel_auth: Option<String>,
 
     /// Connect with TLS
-    #[arg(long, env = "REDIS_TLS", value_name = "BOOL", value_parser = parse::boolean, num_args = 0..=1,
-        require_equals = true, default_missing_value = "true")]
+    #[arg(long, env = "REDIS_TLS", bool_default = None)]
     pub redis_tls: Option<bool>,
 
     /// A PEM certificate to show to Redis, read again for each connection
@@ -66,8 +66,7 @@ pub struct RedisSettings {
     pub redis_tls_cacert: Option<String>,
 
     /// Accept a trusted certificate whatever host it names
-    #[arg(long, env = "REDIS_TLS_SKIP_HOSTNAME_VERIFICATION", value_name = "BOOL", value_parser = parse::boolean,
-        num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, env = "REDIS_TLS_SKIP_HOSTNAME_VERIFICATION", bool_default = None)]
     pub redis_tls_skip_hostname_verification: Option<bool>,
 }
 

@@ -1,9 +1,46 @@
+//! The settings of `tidegate serve`.
+
+#[cfg(test)]
+mod tests;
+
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::log::LogSettings;
+use super::tls::TlsSettings;
+use crate::api::admin::AdminSettings;
+use crate::api::wire::ResponseSettings;
+use crate::limiter::LimiterSettings;
+use crate::rules::RuleSettings;
 use crate::settings::parse;
+use crate::store::StoreSettings;
+use crate::telemetry::TelemetrySettings;
 
+// Every setting of the service, gathered from its parts. clap would show a doc comment here as help text.
+#[derive(Clone, clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub rules: RuleSettings,
+    #[command(flatten)]
+    pub limiter: LimiterSettings,
+    #[command(flatten)]
+    pub response: ResponseSettings,
+    #[command(flatten)]
+    pub store: StoreSettings,
+    #[command(flatten)]
+    pub server: ServerSettings,
+    #[command(flatten)]
+    pub tls: TlsSettings,
+    #[command(flatten)]
+    pub admin: AdminSettings,
+    #[command(flatten)]
+    pub log: LogSettings,
+    #[command(flatten)]
+    pub telemetry: TelemetrySettings,
+}
+
+// The ports, threads, connection limits and shutdown times.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Serving")]
 pub struct ServerSettings {

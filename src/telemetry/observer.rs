@@ -1,46 +1,51 @@
-//! Counts one core's answers. It runs for every call.
+//! Updates one thread's counters and histograms after each call.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::TelemetrySettings;
-use super::counts::{Shard, ThreadCounts, slot};
+use super::counts::{DomainCounters, ThreadCounts};
 use super::histograms::ThreadHistograms;
 use super::hits::{self, Usage};
 use crate::limiter::{Answer, BucketOutcome, BucketReport, LeaseTier, Observer, Reason, Rejection, Request, Verdict};
 use crate::rules::{Domain, Mode, RuleSet};
 
-pub struct Recorder {
+/// The [`Observer`] that turns one thread's answers into metrics.
+pub struct MetricsObserver {
     counts: RefCell<ThreadCounts>,
     histograms: ThreadHistograms,
     near_limit_ratio: f32,
     counts_hits: bool,
 }
 
-impl Observer for Recorder {
+impl Observer for MetricsObserver {
     fn decided(&self, rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, elapsed: Duration) {
         self.histograms.decided(elapsed);
         let counts = &mut *self.counts.borrow_mut();
-        let Some(domain) = answer.domain else { return counts.replica.add(slot::UNKNOWN_DOMAIN, 1) };
-        counts.follow(rules);
+        let Some(domain) = answer.domain else { return counts.replica.unknown_domain.add(1) };
+        counts.use_rules(rules);
         count_request(counts.domain(domain), domain, request, answer);
         if answer.repeated {
             return;
         }
-        let mut failures_counted = 0_u64;
+        // A call counts once for each kind of failure, however many of its buckets had it.
+        let mut failures_counted = SmallVec::<[_; 4]>::new();
         for bucket in &answer.buckets {
             self.count_bucket(counts, domain, request, bucket, answer.mode);
-            if let Some((fault, policy)) = bucket.failure {
-                let slot = slot::failure(fault, policy);
-                counts.replica.add(slot, u64::from(failures_counted & (1 << slot) == 0));
-                failures_counted |= 1 << slot;
+            if let Some((fault, policy)) = bucket.failure
+                && !failures_counted.contains(&(fault, policy))
+            {
+                counts.replica.store_failures[fault as usize][policy as usize].add(1);
+                failures_counted.push((fault, policy));
             }
         }
     }
 
     fn rejected(&self, cause: Rejection) {
-        self.counts.borrow().replica.add(slot::REJECTED + cause as usize, 1);
+        self.counts.borrow().replica.rejected[cause as usize].add(1);
     }
 
     fn lease_renewed(&self, tier: LeaseTier, elapsed: Duration) {
@@ -48,9 +53,9 @@ impl Observer for Recorder {
     }
 }
 
-impl Recorder {
-    pub fn new(settings: &TelemetrySettings, counts: ThreadCounts, histograms: ThreadHistograms) -> Recorder {
-        Recorder {
+impl MetricsObserver {
+    pub fn new(settings: &TelemetrySettings, counts: ThreadCounts, histograms: ThreadHistograms) -> MetricsObserver {
+        MetricsObserver {
             counts: RefCell::new(counts),
             histograms,
             near_limit_ratio: settings.near_limit_ratio as f32,
@@ -74,44 +79,44 @@ impl Recorder {
         let mut value_row = None;
         if let Some(levels) = rule.detailed_stat_path(&request.descriptors[bucket.descriptor].entries) {
             match counts.value(domain, rule, &levels) {
-                Ok(row) => value_row.insert(row).add(outcome as usize, 1),
-                Err(overflow) => overflow.add(outcome as usize, 1),
+                Ok(row) => value_row.insert(row).decisions[outcome as usize].add(1),
+                Err(overflow) => overflow.decisions[outcome as usize].add(1),
             }
         }
 
         let rule_row = counts.rule(domain, rule);
-        rule_row.add(outcome as usize, 1);
+        rule_row.decisions[outcome as usize].add(1);
         if usage.used > threshold && usage.cost > 0 && outcome == BucketOutcome::Allowed {
-            rule_row.add(slot::NEAR_LIMIT, 1);
+            rule_row.near_limit.add(1);
         }
         if self.counts_hits {
             let shadow_rule = outcome == BucketOutcome::ShadowDenied && (rule.shadow || mode != Mode::Shadow);
-            let row = value_row.as_deref().unwrap_or(rule_row);
-            for (kind, count) in hits::split(&usage, outcome, shadow_rule).into_iter().enumerate() {
-                row.add(slot::HITS + kind, count);
+            let row = value_row.as_ref().map_or(rule_row, |row| row);
+            for (counter, count) in row.hits.iter().zip(hits::split(&usage, outcome, shadow_rule)) {
+                counter.add(count);
             }
         }
     }
 }
 
 #[inline]
-fn count_request(row: &Shard, domain: &Domain, request: &Request<'_>, answer: &Answer<'_>) {
-    row.add(request_outcome(answer) as usize, 1);
+fn count_request(row: &DomainCounters, domain: &Domain, request: &Request<'_>, answer: &Answer<'_>) {
+    row.requests[request_outcome(answer) as usize].add(1);
     if answer.repeated {
-        row.add(slot::REPEATED, 1);
+        row.repeated.add(1);
     }
     if answer.buckets.is_empty() && answer.mode != Mode::Off && !answer.statuses.iter().any(|status| status.matched) {
-        row.add(slot::UNMATCHED, 1);
+        row.unmatched.add(1);
     }
     if request.rule_version.is_some_and(|version| version > domain.version) {
-        row.add(slot::LAGGING, 1);
+        row.lagging.add(1);
     }
     if answer.mode == Mode::Shadow && answer.refusal.is_some_and(|refusal| !refusal.rule.shadow) {
-        row.add(slot::SHADOW_MODE, 1);
+        row.shadow_mode.add(1);
     }
 }
 
-/// What became of a whole call, in the words that are used for one bucket.
+/// The `outcome` label of a whole call, which takes the same values as that of one bucket.
 #[inline]
 pub fn request_outcome(answer: &Answer<'_>) -> BucketOutcome {
     let any = |outcome| answer.buckets.iter().any(|bucket| bucket.outcome == outcome);

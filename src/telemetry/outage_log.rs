@@ -1,17 +1,18 @@
-//! The state of the way to a collector, so that an outage is one log line and not one for each attempt.
+//! Logs a collector's outage once when it starts and once when it ends, not on each attempt.
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+/// Remembers whether the last attempt to send `what` failed.
 #[derive(Debug)]
-pub struct Link {
+pub struct OutageLog {
     what: &'static str,
     down: AtomicBool,
 }
 
-impl Link {
-    pub fn new(what: &'static str) -> Link {
-        Link { what, down: AtomicBool::new(false) }
+impl OutageLog {
+    pub fn new(what: &'static str) -> OutageLog {
+        OutageLog { what, down: AtomicBool::new(false) }
     }
 
     pub fn report(&self, attempt: &Result<(), impl Display>) {

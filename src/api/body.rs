@@ -12,25 +12,27 @@ use http_body::Body;
 use crate::api::wire::MAX_MESSAGE_BYTES;
 use crate::limiter::Rejection;
 
-/// For each thread. It is more calls than a queue to Redis takes, so that a slow Redis meets the failure policy first.
+/// The limit for each thread. It fits more calls than a Redis queue does, so that a slow Redis triggers the failure
+/// policy before any call is shed here.
 const MAX_BYTES_IN_FLIGHT: usize = 192 << 20;
-/// About what a call holds besides its body.
+/// An estimate of the memory that a call uses besides its body.
 const CALL_BYTES: usize = 4 << 10;
 
-/// One thread's account of its calls in flight.
-pub struct Intake {
+/// Reads one thread's request bodies, and tracks the memory of its calls in flight.
+pub struct BodyReader {
     in_flight: Cell<usize>,
     read_timeout: Duration,
 }
 
-/// A call's part of the account, until it is answered or cancelled.
-pub struct Held<'a> {
+/// Counts a call's bytes against the thread's limit until it is dropped.
+pub struct MemoryPermit<'a> {
     in_flight: &'a Cell<usize>,
     bytes: usize,
 }
 
+/// Why a body could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum IntakeError {
+pub enum BodyError {
     #[error("a request may be at most {} MiB", MAX_MESSAGE_BYTES >> 20)]
     TooLarge,
     #[error("overloaded: a thread's calls in flight may hold at most {} MiB", MAX_BYTES_IN_FLIGHT >> 20)]
@@ -41,56 +43,56 @@ pub enum IntakeError {
     Broken,
 }
 
-impl From<IntakeError> for Rejection {
-    fn from(error: IntakeError) -> Rejection {
+impl From<BodyError> for Rejection {
+    fn from(error: BodyError) -> Rejection {
         match error {
-            IntakeError::TooLarge => Rejection::TooLarge,
-            IntakeError::Overloaded => Rejection::Overloaded,
-            IntakeError::TooSlow(_) => Rejection::TooSlow,
-            IntakeError::Broken => Rejection::Broken,
+            BodyError::TooLarge => Rejection::TooLarge,
+            BodyError::Overloaded => Rejection::Overloaded,
+            BodyError::TooSlow(_) => Rejection::TooSlow,
+            BodyError::Broken => Rejection::Broken,
         }
     }
 }
 
-impl Intake {
-    pub fn new(read_timeout: Duration) -> Intake {
-        Intake { in_flight: Cell::new(0), read_timeout }
+impl BodyReader {
+    pub fn new(read_timeout: Duration) -> BodyReader {
+        BodyReader { in_flight: Cell::new(0), read_timeout }
     }
 
-    /// The whole body, which may exceed the bound on a message by `framing` bytes. The usual one, which has arrived
-    /// in one piece, costs no copy and no timer.
+    /// Reads the whole body, which may exceed the message size limit by `framing` bytes. A body that has already
+    /// arrived in one piece needs no copy and no timer.
     pub fn read(
         &self,
         mut body: impl Body<Data = Bytes> + Unpin,
         framing: usize,
-    ) -> impl Future<Output = Result<(Bytes, Held<'_>), IntakeError>> {
-        let most = MAX_MESSAGE_BYTES + framing;
-        let mut held = Held { in_flight: &self.in_flight, bytes: 0 };
+    ) -> impl Future<Output = Result<(Bytes, MemoryPermit<'_>), BodyError>> {
+        let max_bytes = MAX_MESSAGE_BYTES + framing;
+        let mut permit = MemoryPermit { in_flight: &self.in_flight, bytes: 0 };
         let mut read = Bytes::new();
         let mut timer = None;
         poll_fn(move |context| {
-            if held.bytes == 0 {
-                held.add(CALL_BYTES)?;
+            if permit.bytes == 0 {
+                permit.add(CALL_BYTES)?;
             }
             while !body.is_end_stream() {
-                if body.size_hint().lower() > most as u64 {
-                    return Poll::Ready(Err(IntakeError::TooLarge));
+                if body.size_hint().lower() > max_bytes as u64 {
+                    return Poll::Ready(Err(BodyError::TooLarge));
                 }
                 let Poll::Ready(frame) = Pin::new(&mut body).poll_frame(context) else {
                     let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.read_timeout)));
                     ready!(timer.as_mut().poll(context));
-                    return Poll::Ready(Err(IntakeError::TooSlow(self.read_timeout)));
+                    return Poll::Ready(Err(BodyError::TooSlow(self.read_timeout)));
                 };
                 let Some(frame) = frame else { break };
-                let Ok(piece) = frame.map_err(|_| IntakeError::Broken)?.into_data() else { break };
-                if read.len() + piece.len() > most {
-                    return Poll::Ready(Err(IntakeError::TooLarge));
+                let Ok(piece) = frame.map_err(|_| BodyError::Broken)?.into_data() else { break };
+                if read.len() + piece.len() > max_bytes {
+                    return Poll::Ready(Err(BodyError::TooLarge));
                 }
-                held.add(piece.len())?;
+                permit.add(piece.len())?;
                 read = join(std::mem::take(&mut read), piece);
             }
-            let held = Held { in_flight: held.in_flight, bytes: std::mem::take(&mut held.bytes) };
-            Poll::Ready(Ok((std::mem::take(&mut read), held)))
+            let permit = MemoryPermit { in_flight: permit.in_flight, bytes: std::mem::take(&mut permit.bytes) };
+            Poll::Ready(Ok((std::mem::take(&mut read), permit)))
         })
     }
 }
@@ -105,11 +107,11 @@ fn join(start: Bytes, piece: Bytes) -> Bytes {
     joined.freeze()
 }
 
-impl Held<'_> {
-    fn add(&mut self, bytes: usize) -> Result<(), IntakeError> {
+impl MemoryPermit<'_> {
+    fn add(&mut self, bytes: usize) -> Result<(), BodyError> {
         let total = self.in_flight.get() + bytes;
         if total > MAX_BYTES_IN_FLIGHT {
-            return Err(IntakeError::Overloaded);
+            return Err(BodyError::Overloaded);
         }
         self.in_flight.set(total);
         self.bytes += bytes;
@@ -117,7 +119,7 @@ impl Held<'_> {
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for MemoryPermit<'_> {
     fn drop(&mut self) {
         self.in_flight.set(self.in_flight.get() - self.bytes);
     }

@@ -1,4 +1,4 @@
-//! Makes h2 write many answers at once.
+//! Makes h2 gather many responses into one write.
 
 use std::io;
 use std::pin::Pin;
@@ -6,11 +6,11 @@ use std::task::{Context, Poll};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 
-/// Hides a stream's vectored writes. With them h2 makes a system call for each answer over 256 bytes, as every refusal
-/// is; without, it gathers answers of up to 1 KiB.
-pub struct Batched<T>(pub T);
+/// A stream that does not offer vectored writes. With them, h2 makes a system call for each response over 256 bytes,
+/// which every refusal is. Without them, it buffers responses of up to 1 KiB.
+pub struct NonVectored<T>(pub T);
 
-impl<T: Read + Unpin> Read for Batched<T> {
+impl<T: Read + Unpin> Read for NonVectored<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -20,7 +20,7 @@ impl<T: Read + Unpin> Read for Batched<T> {
     }
 }
 
-impl<T: Write + Unpin> Write for Batched<T> {
+impl<T: Write + Unpin> Write for NonVectored<T> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(context, bytes)
     }

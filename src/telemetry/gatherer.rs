@@ -1,16 +1,17 @@
-//! The instruments as Prometheus sees them.
+//! Reads the OpenTelemetry instruments as Prometheus metric families.
 
 use opentelemetry_sdk::metrics::{MeterProviderBuilder, SdkMeterProvider};
 use prometheus::proto::{Histogram, LabelPair, Metric, MetricFamily};
 
 use super::histograms::THREAD_LABEL;
 
+/// Collects the current value of every metric, for a scrape or a statsd flush.
 #[derive(Clone)]
-pub struct Registry(prometheus::Registry);
+pub struct Gatherer(prometheus::Registry);
 
-impl Registry {
-    /// The registry, and the provider whose instruments it reads.
-    pub fn new() -> anyhow::Result<(Registry, MeterProviderBuilder)> {
+impl Gatherer {
+    /// Returns the gatherer, and the builder of the provider whose instruments it reads.
+    pub fn new() -> anyhow::Result<(Gatherer, MeterProviderBuilder)> {
         let registry = prometheus::Registry::new();
         let exporter = opentelemetry_prometheus::exporter()
             .with_registry(registry.clone())
@@ -18,7 +19,7 @@ impl Registry {
             .without_target_info()
             .scope_info_enabled(false)
             .build()?;
-        Ok((Registry(registry), SdkMeterProvider::builder().with_reader(exporter)))
+        Ok((Gatherer(registry), SdkMeterProvider::builder().with_reader(exporter)))
     }
 
     /// Histograms are summed over the threads, so that a larger machine has no more series.
@@ -35,7 +36,7 @@ impl Registry {
     }
 }
 
-pub fn label<'a>(metric: &'a Metric, name: &str) -> Option<&'a str> {
+fn label<'a>(metric: &'a Metric, name: &str) -> Option<&'a str> {
     metric.get_label().iter().find(|label| label.name() == name).map(LabelPair::value)
 }
 

@@ -1,19 +1,20 @@
-//! Every variable of envoyproxy/ratelimit, and what it does here.
+//! Lists every environment variable of envoyproxy/ratelimit, and says how tidegate treats it.
 
 use super::parse;
 
+/// How tidegate treats one of these variables.
 #[derive(Clone, Copy)]
-pub(super) enum Effect {
+pub enum Effect {
     /// A setting of the same name reads it.
     Honoured,
-    /// It changes no decision here, for this reason.
-    None(&'static str),
-    /// Any other value asks for something that is missing and would change decisions or safety.
+    /// It has no effect in tidegate, for the given reason.
+    Ignored(&'static str),
+    /// Only some values are accepted. The others ask for a missing feature that decisions or safety depend on.
     Only { accepted: fn(&str) -> bool, otherwise: &'static str },
 }
 
 /// Names are separated by spaces, and a final `*` stands for any ending.
-pub(super) const VARIABLES: &[(&str, Effect)] = &[
+pub const VARIABLES: &[(&str, Effect)] = &[
     (
         "HOST PORT DEBUG_HOST DEBUG_PORT GRPC_HOST GRPC_PORT GRPC_UDS GRPC_MAX_CONNECTION_AGE \
          GRPC_MAX_CONNECTION_AGE_GRACE GRPC_SERVER_USE_TLS GRPC_SERVER_TLS_CERT GRPC_SERVER_TLS_KEY \
@@ -59,59 +60,59 @@ pub(super) const VARIABLES: &[(&str, Effect)] = &[
             otherwise: "AWS IAM authentication is missing; unset it and use REDIS_AUTH or REDIS_AUTH_FILE",
         },
     ),
-    ("RUNTIME_IGNOREDOTFILES", Effect::None("hidden files are always skipped")),
+    ("RUNTIME_IGNOREDOTFILES", Effect::Ignored("hidden files are always skipped")),
     (
         "FORCE_START_WITHOUT_INITIAL_CONFIG HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED",
-        Effect::None("the service listens only once its rules have loaded"),
+        Effect::Ignored("the service listens only once its rules have loaded"),
     ),
-    ("CONFIG_GRPC_XDS_* XDS_CLIENT_*", Effect::None("rules come from files")),
-    ("MEMCACHE_*", Effect::None("buckets live in Redis or in memory")),
+    ("CONFIG_GRPC_XDS_* XDS_CLIENT_*", Effect::Ignored("rules come from files")),
+    ("MEMCACHE_*", Effect::Ignored("buckets live in Redis or in memory")),
     (
         "REDIS_POOL_SIZE REDIS_POOL_ON_EMPTY_BEHAVIOR REDIS_PIPELINE_WINDOW REDIS_PIPELINE_LIMIT \
          REDIS_CLUSTER_PIPELINE_PARALLELISM",
-        Effect::None("each thread batches its calls on one connection to each node"),
+        Effect::Ignored("each thread batches its calls on one connection to each node"),
     ),
     (
         "REDIS_TIMEOUT REDIS_STARTUP_* REDIS_CLOSE_CONNECTION_ON_READONLY_ERROR",
-        Effect::None("connections are made and remade in the background, and STORE_TIMEOUT bounds each call"),
+        Effect::Ignored("connections are made and remade in the background, and STORE_TIMEOUT bounds each call"),
     ),
-    ("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION", Effect::None("the service stays healthy and answers by ON_FAILURE")),
-    ("REDIS_PERSECOND REDIS_PERSECOND_*", Effect::None("limits of every period live in REDIS_URL")),
-    ("LOCAL_CACHE_SIZE_IN_BYTES", Effect::None("calls for a hot bucket share one script run, and need no cache")),
-    ("EXPIRATION_JITTER_MAX_SECONDS", Effect::None("a key expires when its bucket is full again")),
-    ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", Effect::None("a refused request of one hit spends nothing already")),
+    ("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION", Effect::Ignored("the service stays healthy and answers by ON_FAILURE")),
+    ("REDIS_PERSECOND REDIS_PERSECOND_*", Effect::Ignored("limits of every period live in REDIS_URL")),
+    ("LOCAL_CACHE_SIZE_IN_BYTES", Effect::Ignored("calls for a hot bucket share one script run, and need no cache")),
+    ("EXPIRATION_JITTER_MAX_SECONDS", Effect::Ignored("a key expires when its bucket is full again")),
+    ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", Effect::Ignored("a refused request of one hit spends nothing already")),
     (
         "LIMIT_PER_UNIT_HEADERS_ENABLED LIMIT_REQUEST_*",
-        Effect::None("the only limit headers are those of LIMIT_RESPONSE_HEADERS_ENABLED"),
+        Effect::Ignored("the only limit headers are those of LIMIT_RESPONSE_HEADERS_ENABLED"),
     ),
     (
         "PROMETHEUS_MAPPER_YAML SANITIZE_DESCRIPTOR_METRIC_DOTS",
-        Effect::None("metric names are those of the default mapping"),
+        Effect::Ignored("metric names are those of the default mapping"),
     ),
 ];
 
-/// Every variable that stops the start, a line each.
+/// The variables that prevent startup, with one message for each.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.join("\n"))]
-pub struct Unsupported(Vec<String>);
+pub struct UnsupportedVariables(Vec<String>);
 
 /// Logs each variable that has no effect, and refuses those that cannot be ignored. Values are never shown.
-pub fn review(variables: impl Iterator<Item = (String, String)>, has_redis: bool) -> Result<(), Unsupported> {
+pub fn check(variables: impl Iterator<Item = (String, String)>, has_redis: bool) -> Result<(), UnsupportedVariables> {
     let mut refused = Vec::new();
     for (name, value) in variables {
         match effect(&name) {
-            // There, Redis has a default address. Here, the replicas would quietly stop sharing their buckets.
-            Some(Effect::None(_)) if name.starts_with("REDIS_") && !has_redis => {
+            // envoyproxy/ratelimit has a default Redis address. Without one, replicas would silently stop sharing.
+            Some(Effect::Ignored(_)) if name.starts_with("REDIS_") && !has_redis => {
                 refused.push(format!("{name} is set, but REDIS_URL is not: set that, or unset this"));
             }
-            Some(Effect::None(reason)) => tracing::warn!("{name} has no effect: {reason}"),
+            Some(Effect::Ignored(reason)) => tracing::warn!("{name} has no effect: {reason}"),
             Some(Effect::Only { accepted, otherwise }) if !accepted(&value) => {
                 refused.push(format!("{name} asks for what tidegate lacks: {otherwise}"));
             }
             _ => {}
         }
     }
-    if refused.is_empty() { Ok(()) } else { Err(Unsupported(refused)) }
+    if refused.is_empty() { Ok(()) } else { Err(UnsupportedVariables(refused)) }
 }
 
 fn effect(name: &str) -> Option<Effect> {

@@ -1,12 +1,14 @@
+//! Checks the settings against their docs and against the list of envoyproxy/ratelimit's variables.
+
 use std::collections::BTreeSet;
 
 use clap::Args;
 
 use super::Settings;
-use super::go::{Effect, VARIABLES};
+use crate::settings::compat::{Effect, VARIABLES};
 
-const REFERENCE: &str = include_str!("../../docs/settings.md");
-const MIGRATING: &str = include_str!("../../docs/migrating.md");
+const REFERENCE: &str = include_str!("../../../docs/settings.md");
+const MIGRATING: &str = include_str!("../../../docs/migrating.md");
 
 fn arguments() -> Vec<clap::Arg> {
     Settings::augment_args(clap::Command::new("serve")).get_arguments().cloned().collect()
