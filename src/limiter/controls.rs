@@ -1,4 +1,4 @@
-//! What the fleet tells the limiter.
+//! What the limiter learns from the other replicas: kill switches, and the numbers of replicas and regions.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 
 use crate::rules::Mode;
 
-/// Written off the request path, and read on it without a lock. The maps are keyed by domain.
+/// Heartbeats write these maps, which are keyed by domain, and calls read them without a lock.
 #[derive(Default)]
 pub struct Controls {
     switches: ArcSwap<HashMap<String, Mode>>,

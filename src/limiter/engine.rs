@@ -1,37 +1,33 @@
 //! What the limiters of one replica share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use super::empties::AllEmpties;
-use super::lease::{LeaseStats, LeaseTier, Leases};
-use super::{Controls, LimiterSettings};
+use super::controls::Controls;
+use super::fallback::FallbackState;
+use super::lease::{LeaseStats, LeaseTables, LeaseTier};
+use super::settings::LimiterSettings;
 use crate::rules::{Domain, LiveRules, Mode};
 use crate::store::Stores;
 
+/// The state of a replica that all its threads share. Each thread has a [`Limiter`](super::Limiter) over it.
 pub struct Engine {
     pub(super) settings: LimiterSettings,
     rules: LiveRules,
-    controls: Controls,
     stores: Stores,
-    pub(super) empties: AllEmpties,
-    pub(super) fallback_took_slots: AtomicBool,
-    replica_leases: Leases,
-    region_leases: Leases,
+    pub(super) controls: Arc<Controls>,
+    pub(super) fallback: Arc<FallbackState>,
+    pub(super) leases: LeaseTables,
 }
 
 impl Engine {
     pub fn new(settings: LimiterSettings, rules: LiveRules, stores: Stores) -> Arc<Engine> {
-        Arc::new(Engine {
-            settings,
-            rules,
-            controls: Controls::default(),
-            stores,
-            empties: AllEmpties::default(),
-            fallback_took_slots: AtomicBool::new(false),
-            replica_leases: Leases::new(LeaseTier::Replica),
-            region_leases: Leases::new(LeaseTier::Region),
-        })
+        Engine::seeded(settings, rules, stores, rand::random())
+    }
+
+    /// `seed` decides the jitter of lease renewals, so that a simulation can repeat itself.
+    pub(super) fn seeded(settings: LimiterSettings, rules: LiveRules, stores: Stores, seed: u64) -> Arc<Engine> {
+        let fallback = Arc::new(FallbackState::new(stores.local()));
+        Arc::new(Engine { settings, rules, stores, controls: Arc::default(), fallback, leases: LeaseTables::new(seed) })
     }
 
     pub fn rules(&self) -> &LiveRules {
@@ -55,13 +51,6 @@ impl Engine {
     }
 
     pub fn lease_stats(&self, tier: LeaseTier) -> LeaseStats {
-        self.leases(tier).stats()
-    }
-
-    pub(super) fn leases(&self, tier: LeaseTier) -> &Leases {
-        match tier {
-            LeaseTier::Replica => &self.replica_leases,
-            LeaseTier::Region => &self.region_leases,
-        }
+        self.leases.stats(tier)
     }
 }

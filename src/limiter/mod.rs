@@ -1,25 +1,28 @@
-//! From a request to its answer: `plan` turns it into charges, `dispatch` has each decided where its bucket lives,
-//! `fallback` answers for those whose store failed, and `report` words the result.
+//! From a request to its answer.
+//!
+//! `plan` turns the request into charges, and `dispatch` sends each to the store or the `lease` that holds its
+//! tokens. `fallback` answers for the charges whose store failed, and `answer` builds the response from the results.
 
 mod answer;
+mod client;
 mod controls;
 mod dispatch;
-mod empties;
 mod engine;
 mod fallback;
 mod inspect;
-mod intent;
 mod lease;
 mod plan;
-mod report;
 mod request;
+mod result;
 mod settings;
-mod standing;
+mod tasks;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use answer::{Answer, BucketOutcome, BucketReport, Reason, Refusal, Status, Verdict, ceil_millis, ceil_seconds};
 pub use controls::Controls;
@@ -27,15 +30,14 @@ pub use engine::Engine;
 pub use lease::{LeaseStats, LeaseTier};
 pub use request::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Rejection, Request};
 pub use settings::LimiterSettings;
-use tokio::sync::watch;
+use tokio::time::Instant;
 
-use self::empties::Empties;
+use self::dispatch::Dispatcher;
 use self::plan::Planner;
-use crate::rules::{Mode, RuleSet};
-use crate::store::ScriptObserver;
-use crate::store::redis::RedisStore;
+use crate::rules::{Domain, Entry, Mode, RuleSet};
+use crate::store::{Connections, ScriptObserver, StoreError};
 
-/// Watches one core's decisions. It runs on the request path, so it must be quick.
+/// Watches one thread's decisions. It runs on the request path, so it must be quick.
 pub trait Observer {
     fn decided(&self, rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, elapsed: Duration);
 
@@ -44,45 +46,44 @@ pub trait Observer {
     fn lease_renewed(&self, _tier: LeaseTier, _elapsed: Duration) {}
 }
 
-/// One core's limiter. It stays on its thread.
+/// Decides the requests of one thread, and stays on that thread.
 pub struct Limiter {
-    this: Weak<Limiter>,
     engine: Arc<Engine>,
-    #[expect(clippy::redundant_allocation, reason = "the Rc is counted on this core alone")]
+    #[expect(clippy::redundant_allocation, reason = "the Rc is counted on this thread alone")]
     rules: RefCell<Rc<Arc<RuleSet>>>,
     planner: RefCell<Planner>,
-    redis: Option<RedisStore>,
-    global_redis: Option<RedisStore>,
-    empties: Arc<Empties>,
-    observers: Vec<Box<dyn Observer>>,
-    /// Turns true at shutdown. Each background task holds a receiver until it is done.
-    closing: watch::Sender<bool>,
+    dispatcher: Rc<Dispatcher>,
+    observers: Rc<[Box<dyn Observer>]>,
 }
 
 impl Limiter {
     /// Call it inside a local runtime.
     pub fn new(engine: Arc<Engine>, observers: Vec<Box<dyn Observer>>, scripts: Option<ScriptObserver>) -> Rc<Limiter> {
-        Rc::new_cyclic(|this| Limiter {
-            this: this.clone(),
+        let connections = engine.stores().connect(scripts);
+        Limiter::with_connections(engine, observers, connections)
+    }
+
+    fn with_connections(engine: Arc<Engine>, observers: Vec<Box<dyn Observer>>, stores: Connections) -> Rc<Limiter> {
+        let observers: Rc<[Box<dyn Observer>]> = observers.into();
+        let on_renewal = {
+            let observers = observers.clone();
+            Rc::new(move |tier, elapsed| observers.iter().for_each(|observer| observer.lease_renewed(tier, elapsed)))
+        };
+        Rc::new(Limiter {
             rules: RefCell::new(Rc::new(engine.rules().current().clone())),
             planner: RefCell::default(),
-            redis: engine.stores().redis().map(|redis| redis.connect(scripts)),
-            global_redis: engine.stores().global_redis().map(|redis| redis.connect(None)),
-            empties: engine.empties.for_new_core(),
+            dispatcher: Dispatcher::new(&engine, stores, on_renewal),
             observers,
-            closing: watch::Sender::new(false),
             engine,
         })
     }
 
-    /// Resolves once the first attempt to reach Redis has succeeded or failed.
+    /// Resolves once the first attempt to reach each store has succeeded or failed.
     pub async fn settled(&self) {
-        for store in self.redis.iter().chain(&self.global_redis) {
-            store.settled().await;
-        }
+        self.dispatcher.stores.first_contact().await;
     }
 
-    /// The rules in force. The `Rc` keeps the count of references off the other cores.
+    /// The rules in force. The `Rc` lets a call hold them without touching a count that other threads share.
     pub fn rules(&self) -> Rc<Arc<RuleSet>> {
         let (current, mut held) = (self.engine.rules().current(), self.rules.borrow_mut());
         if !Arc::ptr_eq(&current, &held) {
@@ -98,19 +99,18 @@ impl Limiter {
     ) -> Result<Answer<'r>, InvalidRequest> {
         let started = Instant::now();
         request.validate().inspect_err(|_| self.reject(Rejection::Invalid))?;
-        let settings = &self.engine.settings;
+        let (engine, settings) = (&self.engine, &self.engine.settings);
         let domain = rules.domain(request.domain);
-        let mode = domain
-            .map_or(Mode::Enforce, |domain| self.engine.mode(domain, self.engine.controls().switch(&domain.name)));
+        let mode = domain.map_or(Mode::Enforce, |domain| engine.mode(domain, engine.controls().switch(&domain.name)));
         let answer = match domain {
             Some(domain) if mode != Mode::Off => {
                 let (plan, decision) = self.planner.borrow_mut().plan(rules, domain, request, settings);
-                // The rest of the caller's time is for the answer to reach it.
-                let patience =
+                // The last quarter of the caller's time is left for the answer to reach it.
+                let timeout =
                     request.timeout.map_or(Duration::MAX, |timeout| timeout / 4 * 3).min(settings.store_timeout);
                 let decision = Rc::new(decision);
-                let standings = self.dispatch(&decision, &plan, started, patience).await;
-                report::answer(plan, decision, &standings, mode)
+                let results = self.dispatcher.dispatch(&decision, plan.routes(), &domain.name, started, timeout).await;
+                answer::build(plan, decision, &results, mode)
             }
             _ => Answer::without_limits(domain, mode, request.descriptors.len()),
         };
@@ -125,24 +125,27 @@ impl Limiter {
         self.observers.iter().for_each(|observer| observer.rejected(cause));
     }
 
+    /// Reads a descriptor's buckets, shadow ones included, without spending.
+    pub async fn inspect<'r>(
+        &self,
+        domain: &'r Domain,
+        entries: &[Entry<'_>],
+    ) -> Result<Vec<BucketReport<'r>>, StoreError> {
+        inspect::read(&self.dispatcher, domain, entries).await
+    }
+
+    /// Refills a descriptor's buckets, and reports them as they then are.
+    pub async fn reset<'r>(
+        &self,
+        domain: &'r Domain,
+        entries: &[Entry<'_>],
+    ) -> Result<Vec<BucketReport<'r>>, StoreError> {
+        inspect::reset(&self.dispatcher, domain, entries).await?;
+        self.inspect(domain, entries).await
+    }
+
     /// Gives unspent leases back and waits for refunds in flight. Call it after the last decision.
     pub async fn close(&self) {
-        self.closing.send_replace(true);
-        self.closing.closed().await;
-    }
-
-    /// For work that outlives a call.
-    fn handle(&self) -> Rc<Limiter> {
-        self.this.upgrade().expect("a limiter is only ever made in an Rc")
-    }
-
-    /// Runs `work` even if the call that started it is cancelled, and has [`Limiter::close`] wait for it.
-    fn in_background<T: 'static>(&self, work: impl Future<Output = T> + 'static) -> tokio::task::JoinHandle<T> {
-        let unfinished = self.closing.subscribe();
-        tokio::task::spawn_local(async move {
-            let result = work.await;
-            drop(unfinished);
-            result
-        })
+        self.dispatcher.tasks.close().await;
     }
 }

@@ -1,4 +1,4 @@
-//! A check, as every front end puts it.
+//! A request to the limiter, in the form that every front end decodes to.
 
 use std::time::Duration;
 

@@ -1,3 +1,5 @@
+//! The flags and variables that change how requests are decided.
+
 use std::time::Duration;
 
 use crate::rules::Policy;
@@ -23,4 +25,11 @@ pub struct LimiterSettings {
     /// The longest wait for the store; three quarters of a call's grpc-timeout, if that is less
     #[arg(long, env = "STORE_TIMEOUT", value_name = "DURATION", value_parser = parse::timeout, default_value = "100ms")]
     pub store_timeout: Duration,
+}
+
+impl Default for LimiterSettings {
+    fn default() -> LimiterSettings {
+        let store_timeout = Duration::from_millis(100);
+        LimiterSettings { shadow: false, quota_mode: false, on_failure: Policy::Local, store_timeout }
+    }
 }

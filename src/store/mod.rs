@@ -1,7 +1,11 @@
 //! Where buckets live: in Redis, or in this process.
 
+mod adapters;
 mod deadline;
 mod error;
+#[cfg(test)]
+pub mod fake;
+mod interface;
 pub mod memory;
 pub mod redis;
 mod settings;
@@ -10,8 +14,10 @@ mod stores;
 use std::rc::Rc;
 use std::time::Duration;
 
+pub use adapters::EmbeddedStore;
 pub use deadline::{ApplyBy, Deadline};
 pub use error::StoreError;
+pub use interface::{Connections, Reply, Store};
 pub use settings::StoreSettings;
 pub use stores::Stores;
 

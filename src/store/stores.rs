@@ -1,13 +1,14 @@
 //! The stores that a replica is configured with.
 
+use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
-use super::StoreSettings;
 use super::memory::MemoryStore;
 use super::redis::Redis;
+use super::{Connections, EmbeddedStore, ScriptObserver, Store, StoreSettings};
 use crate::clock::Clock;
 
 const EMBEDDED_BUCKETS: usize = 12_000_000;
@@ -59,13 +60,22 @@ impl Stores {
         std::thread::Builder::new().name("sweeper".into()).spawn(move || sweep(&memory, &clock)).map(drop)
     }
 
-    /// The embedded store, which holds the fallback's buckets when there is a Redis.
-    pub fn memory(&self) -> &MemoryStore {
-        &self.memory
+    /// Opens one thread's connections. Call it inside a local runtime.
+    pub fn connect(&self, observer: Option<ScriptObserver>) -> Connections {
+        let connect = |redis: &Redis, observer| Rc::new(redis.connect(observer)) as Rc<dyn Store>;
+        Connections {
+            regional: self.redis().map_or_else(|| Rc::new(self.local()) as _, |redis| connect(redis, observer)),
+            global: self.global_redis().map(|redis| connect(redis, None)),
+        }
     }
 
-    pub fn clock(&self) -> &Clock {
-        &self.clock
+    /// The embedded store, which holds the fallback's buckets when there is a Redis.
+    pub fn local(&self) -> EmbeddedStore {
+        EmbeddedStore { memory: self.memory.clone(), clock: self.clock.clone() }
+    }
+
+    pub fn memory(&self) -> &MemoryStore {
+        &self.memory
     }
 
     pub fn redis(&self) -> Option<&Redis> {

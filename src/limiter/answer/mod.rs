@@ -1,11 +1,15 @@
 //! What the limiter answers, for front ends to encode and observers to count.
 
+mod build;
+
 use std::time::Duration;
 
+pub(super) use self::build::{bucket_report, build};
 use crate::bucket::{Key, Limit};
 use crate::rules::{Domain, Mode, Policy, RateLimit, Rule};
 use crate::store::StoreError;
 
+/// The decision on one request.
 pub struct Answer<'r> {
     /// `None` if no rules are loaded for the request's domain.
     pub domain: Option<&'r Domain>,
@@ -18,7 +22,7 @@ pub struct Answer<'r> {
     pub refusal: Option<Refusal<'r>>,
     /// Every bucket that the request reached, once each.
     pub buckets: Vec<BucketReport<'r>>,
-    /// Whether this is the first answer to a repeated `request_id`, so that nothing was charged.
+    /// Whether the `request_id` was a repeat, so that this is the earlier answer and nothing was charged.
     pub repeated: bool,
 }
 
@@ -30,7 +34,8 @@ pub enum Verdict {
     Unavailable(StoreError),
 }
 
-/// A descriptor's deciding bucket: the refusing one with the longest wait, else the one with the least left.
+/// The answer for one descriptor. It describes the refusing bucket with the longest wait, or else the bucket with
+/// the least left.
 #[derive(Clone, Copy, Default)]
 pub struct Status<'r> {
     pub over_limit: bool,
@@ -48,6 +53,7 @@ pub struct Status<'r> {
     pub rate_limit: Option<&'r RateLimit>,
 }
 
+/// The limit that refused a request, and for how long.
 #[derive(Clone, Copy)]
 pub struct Refusal<'r> {
     pub rule: &'r Rule,
@@ -75,6 +81,7 @@ impl Reason {
     }
 }
 
+/// One bucket as a request left it.
 pub struct BucketReport<'r> {
     pub rule: &'r Rule,
     pub key: Key,

@@ -1,59 +1,27 @@
-//! Turns a request into charges: which buckets, and what each needs and takes.
+//! Builds the plan of a request, one descriptor at a time.
 
 use std::hash::BuildHasher;
 
 use bytes::BytesMut;
 use hashbrown::HashTable;
-use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use super::intent::Intent;
-use super::{Descriptor, LimiterSettings, Request, Status};
-use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, Key, MAX_TOKENS, Role, Taking};
+use super::hits::HitKind;
+use super::ids::{record_key, slot_number};
+use super::{ChargeMeta, Plan, StatusCandidate};
+use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, MAX_TOKENS, Role, Taking};
+use crate::limiter::{Descriptor, LimiterSettings, Request, Status};
 use crate::rules::{Domain, Matches, Policy, Rule, RuleSet};
 
 /// Keys are split off one buffer, which is replaced when it has less room than this.
 const ARENA_LOW: usize = 512;
 const ARENA_BYTES: usize = 8192;
 
-/// What the answer needs to know of a [`Decision`]'s charges.
-pub struct Plan<'r> {
-    pub domain: &'r Domain,
-    /// One for each charge.
-    pub notes: Vec<Note<'r>>,
-    /// The charges that each descriptor's status may describe.
-    pub links: Vec<Link>,
-    /// One for each descriptor, as it is if no bucket decides it.
-    pub statuses: Vec<Status<'r>>,
-}
-
-pub struct Note<'r> {
-    pub rule: &'r Rule,
-    pub descriptor: usize,
-    /// The strictest of the descriptors that reach the bucket.
-    pub policy: Policy,
-    pub shadow: bool,
-    /// What earlier charges of the request take from the same bucket.
-    ahead: i64,
-}
-
-impl<'r> Note<'r> {
-    pub fn new(rule: &'r Rule, descriptor: usize, policy: Policy, shadow: bool) -> Self {
-        Note { rule, descriptor, policy, shadow, ahead: 0 }
-    }
-}
-
-pub struct Link {
-    pub descriptor: usize,
-    pub charge: usize,
-    pub policy: Policy,
-}
-
-/// Buffers that one core reuses.
+/// Plans the requests of one thread, with buffers that it reuses.
 #[derive(Default)]
 pub struct Planner {
     arena: BytesMut,
-    /// The last charge on each key.
+    /// The position of the last charge on each key.
     seen: HashTable<usize>,
     hasher: foldhash::fast::RandomState,
 }
@@ -81,22 +49,22 @@ impl Planner {
         let replaced: SmallVec<[&String; 2]> =
             found.iter().filter_map(|matches| matches.rate_limit).flat_map(|limit| &limit.replaces).collect();
 
-        let mut draft = Draft {
+        let mut builder = PlanBuilder {
             planner: self,
             settings,
             charges: Vec::with_capacity(count + 1),
             plan: Plan {
                 domain,
-                notes: Vec::with_capacity(count + 1),
-                links: Vec::with_capacity(2 * count),
+                metas: Vec::with_capacity(count + 1),
+                candidates: Vec::with_capacity(2 * count),
                 statuses: Vec::with_capacity(count),
             },
             quota_always_left: false,
         };
         for (descriptor, matches) in request.descriptors.iter().zip(&found) {
-            draft.add_descriptor(descriptor, Intent::of(descriptor, request.hits, matches), matches, &replaced);
+            builder.add_descriptor(descriptor, HitKind::of(descriptor, request.hits, matches), matches, &replaced);
         }
-        let Draft { mut charges, plan, quota_always_left, .. } = draft;
+        let PlanBuilder { mut charges, plan, quota_always_left, .. } = builder;
         if quota_always_left {
             charges
                 .iter_mut()
@@ -116,40 +84,41 @@ impl Planner {
     }
 }
 
-struct Draft<'p, 'r> {
+/// The plan of one request while its descriptors are being added.
+struct PlanBuilder<'p, 'r> {
     planner: &'p mut Planner,
     settings: &'p LimiterSettings,
     charges: Vec<Charge>,
     plan: Plan<'r>,
-    /// Whether some quota descriptor cannot be over its limit, so that the others cannot refuse.
+    /// Whether some quota descriptor cannot be over its limit, in which case the others cannot refuse.
     quota_always_left: bool,
 }
 
-impl<'r> Draft<'_, 'r> {
+impl<'r> PlanBuilder<'_, 'r> {
     fn add_descriptor(
         &mut self,
         descriptor: &Descriptor<'_>,
-        (intent, trial_intent): (Intent, Intent),
+        (kind, unenforced_kind): (HitKind, HitKind),
         matches: &Matches<'r>,
         replaced: &[&String],
     ) {
         let (index, domain, entries) = (self.plan.statuses.len(), self.plan.domain, &descriptor.entries[..]);
         let policy = matches.on_failure.unwrap_or(self.settings.on_failure);
-        let note = |rule, shadow| Note::new(rule, index, policy, shadow);
+        let meta = |rule, shadow| ChargeMeta::new(rule, index, policy, shadow);
 
         let slot = entries.last().filter(|_| matches.names_slot).map_or(0, |entry| slot_number(entry.value));
-        let worlds = [(&matches.enforced[..], matches.cost, false), (&matches.shadow[..], matches.shadow_cost, true)];
-        for (rules, cost, shadow) in worlds {
+        let groups = [(&matches.enforced[..], matches.cost, false), (&matches.shadow[..], matches.shadow_cost, true)];
+        for (rules, cost, shadow) in groups {
             for &rule in rules {
-                let intent = if shadow { trial_intent } else { intent };
-                let Some((need, take, taking)) = intent.terms(rule, cost) else { continue };
+                let kind = if shadow { unenforced_kind } else { kind };
+                let Some((need, take, taking)) = kind.to_charge(rule, cost) else { continue };
                 let key = rule.key(entries, shadow, self.planner.arena());
                 let role = if shadow { Role::Shadow } else { Role::Veto };
                 let slot = if rule.limit.algorithm() == Algorithm::Concurrent { slot } else { 0 };
                 let charge =
-                    self.merge(Charge { key, limit: rule.limit, need, take, taking, role, slot }, note(rule, shadow));
+                    self.merge(Charge { key, limit: rule.limit, need, take, taking, role, slot }, meta(rule, shadow));
                 if !shadow {
-                    self.plan.links.push(Link { descriptor: index, charge, policy });
+                    self.plan.candidates.push(StatusCandidate { descriptor: index, charge, policy });
                 }
             }
         }
@@ -178,20 +147,16 @@ impl<'r> Draft<'_, 'r> {
                 Role::Veto
             };
             if let Some(charge) =
-                self.add_window(Charge { role, ..Charge::new(key, limit, 0) }, intent, note(rule, rule.shadow))
+                self.add_window(Charge { role, ..Charge::new(key, limit, 0) }, kind, meta(rule, rule.shadow))
             {
-                self.plan.links.push(Link { descriptor: index, charge, policy });
+                self.plan.candidates.push(StatusCandidate { descriptor: index, charge, policy });
                 can_refuse = !rule.shadow;
             }
         }
         self.quota_always_left |= quota && !can_refuse;
         if let Some(rule) = matches.trial_rate_limit {
             let key = rule.key(entries, true, self.planner.arena());
-            self.add_window(
-                Charge { role: Role::Advisory, ..Charge::new(key, rule.limit, 0) },
-                intent,
-                note(rule, true),
-            );
+            self.add_window(Charge { role: Role::Advisory, ..Charge::new(key, rule.limit, 0) }, kind, meta(rule, true));
         }
 
         self.plan.statuses.push(Status {
@@ -204,7 +169,7 @@ impl<'r> Draft<'_, 'r> {
     }
 
     /// A `limits` bucket that several descriptors reach is charged once, at the largest cost.
-    fn merge(&mut self, charge: Charge, note: Note<'r>) -> usize {
+    fn merge(&mut self, charge: Charge, meta: ChargeMeta<'r>) -> usize {
         let Planner { seen, hasher, .. } = self.planner;
         let charges = &mut self.charges;
         let alike = |other: &Charge| {
@@ -219,38 +184,39 @@ impl<'r> Draft<'_, 'r> {
             |&at| hasher.hash_one(&charges[at].key),
         );
         let at = *entry.or_insert(charges.len()).get();
-        let (Some(first), Some(first_note)) = (charges.get_mut(at), self.plan.notes.get_mut(at)) else {
+        let (Some(first), Some(first_meta)) = (charges.get_mut(at), self.plan.metas.get_mut(at)) else {
             charges.push(charge);
-            self.plan.notes.push(note);
+            self.plan.metas.push(meta);
             return at;
         };
         first.need = first.need.max(charge.need);
         first.take = std::cmp::max_by_key(first.take, charge.take, |take| take.abs());
         first.slot = first.slot.max(charge.slot);
-        first_note.policy = std::cmp::max_by_key(first_note.policy, note.policy, |&policy| strictness(policy));
-        if !note.shadow {
-            (first.role, first_note.shadow) = (Role::Veto, false);
+        first_meta.policy = std::cmp::max_by_key(first_meta.policy, meta.policy, |&policy| strictness(policy));
+        if !meta.shadow {
+            (first.role, first_meta.shadow) = (Role::Veto, false);
         }
         at
     }
 
     /// A `rate_limit` is charged for each descriptor, and each sees the count that the ones before it leave.
-    fn add_window(&mut self, mut charge: Charge, intent: Intent, mut note: Note<'r>) -> Option<usize> {
-        (charge.need, charge.take, charge.taking) = intent.terms(note.rule, 1)?;
+    fn add_window(&mut self, mut charge: Charge, kind: HitKind, mut meta: ChargeMeta<'r>) -> Option<usize> {
+        (charge.need, charge.take, charge.taking) = kind.to_charge(meta.rule, 1)?;
         if charge.take > 1 {
             charge.taking = Taking::Always;
         }
         let Planner { seen, hasher, .. } = self.planner;
-        let (charges, at) = (&mut self.charges, self.plan.notes.len());
+        let (charges, at) = (&mut self.charges, self.plan.metas.len());
         let hash = hasher.hash_one(&charge.key);
         let entry = seen.entry(hash, |&at| charges[at].key == charge.key, |&at| hasher.hash_one(&charges[at].key));
         let previous = std::mem::replace(entry.or_insert(at).get_mut(), at);
         if previous != at {
-            note.ahead = (self.plan.notes[previous].ahead + charges[previous].take.max(0)).min(MAX_TOKENS);
-            charge.need += if charge.need > 0 { note.ahead } else { 0 };
+            meta.taken_earlier =
+                (self.plan.metas[previous].taken_earlier + charges[previous].take.max(0)).min(MAX_TOKENS);
+            charge.need += if charge.need > 0 { meta.taken_earlier } else { 0 };
         }
         charges.push(charge);
-        self.plan.notes.push(note);
+        self.plan.metas.push(meta);
         Some(at)
     }
 }
@@ -263,28 +229,4 @@ fn strictness(policy: Policy) -> u8 {
         Policy::Error => 3,
         Policy::Deny => 4,
     }
-}
-
-/// The same on every replica, and never 0, which names no slot.
-fn slot_number(id: &[u8]) -> u64 {
-    Sha256::digest(id).first_chunk().map_or(1, |&bytes| u64::from_le_bytes(bytes) | 1)
-}
-
-/// Bound to the whole request, so that the same id on another request is no repeat.
-fn record_key(rules: &RuleSet, request: &Request<'_>, id: &[u8], neighbour: &Key) -> Key {
-    let mut hash = Sha256::new();
-    let mut add = |part: &[u8]| {
-        hash.update(part.len().to_le_bytes());
-        hash.update(part);
-    };
-    add(id);
-    add(request.domain);
-    for descriptor in &request.descriptors {
-        add(&descriptor.entries.len().to_le_bytes());
-        add(&descriptor.hits.unwrap_or(request.hits.into()).to_le_bytes());
-        add(&[descriptor.hits.is_some().into(), descriptor.refund.into()]);
-        descriptor.entries.iter().flat_map(|entry| [entry.key, entry.value]).for_each(&mut add);
-    }
-    let digest = hash.finalize().first_chunk().map_or(0, |&bytes| u128::from_be_bytes(bytes));
-    Key::from(format!("{}{{{}}}#{digest:032x}", rules.key_prefix(), String::from_utf8_lossy(neighbour.tag())).as_str())
 }

@@ -1,27 +1,22 @@
-//! Remembers which buckets Redis last showed empty, so that an outage does not hand them a fresh limit.
+//! Remembers which buckets a store last showed empty, so that an outage does not hand them a fresh limit.
 
 use std::hash::BuildHasher;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::RwLock;
+use tokio::time::Instant;
 
 use crate::bucket::{Charge, Outcome};
 
-/// Each core remembers this many buckets, four to a set.
+/// Each thread remembers this many buckets, four to a set.
 const SETS: usize = 16_384;
 
-/// Every core's memory. A core writes only its own, and reads the others' only while Redis is failing.
-#[derive(Default)]
-pub struct AllEmpties(RwLock<Vec<Arc<Empties>>>);
-
-pub struct Empties {
+pub struct ExhaustedCache {
     sets: Box<[[Slot; 4]]>,
     hasher: foldhash::fast::RandomState,
     epoch: Instant,
-    /// On Redis's clock, when the last remembered wait is over. Until a bucket runs empty no key is hashed.
+    /// When the last remembered wait is over, on the store's clock. Until a bucket runs empty, no key is hashed.
     horizon: AtomicI64,
 }
 
@@ -33,26 +28,13 @@ struct Slot {
     until: AtomicU64,
 }
 
-impl AllEmpties {
-    pub fn for_new_core(&self) -> Arc<Empties> {
-        let empties = Arc::new(Empties {
-            sets: (0..SETS).map(|_| Default::default()).collect(),
-            hasher: Default::default(),
-            epoch: Instant::now(),
-            horizon: AtomicI64::new(0),
-        });
-        self.0.write().push(empties.clone());
-        empties
+impl ExhaustedCache {
+    pub fn new() -> ExhaustedCache {
+        let sets = (0..SETS).map(|_| Default::default()).collect();
+        ExhaustedCache { sets, hasher: Default::default(), epoch: Instant::now(), horizon: AtomicI64::new(0) }
     }
 
-    /// How much longer the charge's bucket stays empty.
-    pub fn wait(&self, charge: &Charge) -> Option<Duration> {
-        self.0.read().iter().filter(|_| charge.need > 0).filter_map(|empties| empties.wait(charge)).max()
-    }
-}
-
-impl Empties {
-    pub fn notice(&self, charges: &[Charge], outcome: &Outcome) {
+    pub fn record(&self, charges: &[Charge], outcome: &Outcome) {
         for (charge, reading) in charges.iter().zip(&outcome.readings).filter(|_| !outcome.repeated) {
             if let Some(wait) = reading.until_not_empty(charge, outcome.now) {
                 let micros = wait.as_micros() as u64;
@@ -73,7 +55,8 @@ impl Empties {
         }
     }
 
-    fn wait(&self, charge: &Charge) -> Option<Duration> {
+    /// How much longer the charge's bucket stays empty.
+    pub fn wait(&self, charge: &Charge) -> Option<Duration> {
         let (hash, set) = self.locate(charge);
         let until = set.iter().find_map(|slot| slot.until(hash))?;
         until.checked_sub(self.now()).map(Duration::from_micros)

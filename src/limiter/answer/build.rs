@@ -1,0 +1,114 @@
+//! Builds the answer from the results of a request's charges.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::{Answer, BucketOutcome, BucketReport, Reason, Refusal, Status, Verdict};
+use crate::bucket::{Charge, Decision, Role, Shape};
+use crate::limiter::plan::{ChargeMeta, Plan};
+use crate::limiter::result::{ChargeResult, admission_of};
+use crate::rules::{Mode, Policy};
+
+pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult], mode: Mode) -> Answer<'r> {
+    let Plan { domain, metas, candidates, mut statuses } = plan;
+    let charges = &decision.charges;
+    for candidate in candidates {
+        let (meta, result) = (&metas[candidate.charge], &results[candidate.charge]);
+        // A bucket fails by the strictest policy that reaches it, but each status follows its own descriptor's.
+        let anothers_policy = result.failure.is_some_and(|(_, policy)| policy != candidate.policy);
+        if !(anothers_policy && (result.level.is_none() || candidate.policy == Policy::Allow)) {
+            describe(&mut statuses[candidate.descriptor], &charges[candidate.charge], meta, result);
+        }
+    }
+
+    let admitted = admission_of(charges.iter().zip(results)).admitted();
+    let decided = || charges.iter().zip(&metas).zip(results).map(|((charge, meta), result)| (charge, meta, result));
+    let cause = if admitted {
+        decided().filter(|(_, meta, result)| meta.shadow && !result.had_room).max_by_key(|it| rank(it.2))
+    } else {
+        // The request passes once every vetoing bucket has room, and any one quota.
+        let vetoing = decided().filter(|(charge, _, result)| charge.role == Role::Veto && blocks(result));
+        let quota = decided().filter(|(charge, ..)| charge.role == Role::Quota).min_by_key(|it| rank(it.2));
+        vetoing.chain(quota.filter(|it| blocks(it.2))).max_by_key(|it| rank(it.2))
+    };
+    let enforced = !admitted && mode == Mode::Enforce;
+    let (verdict, refusal) = match cause {
+        Some((.., ChargeResult { failure: Some((error, Policy::Error)), .. })) => {
+            (if enforced { Verdict::Unavailable(*error) } else { Verdict::Allowed }, None)
+        }
+        _ => {
+            let refusal = cause.map(|(_, meta, result)| Refusal {
+                rule: meta.rule,
+                reason: reason(result),
+                retry_after: result.wait,
+                shadow: !enforced,
+            });
+            (if enforced { Verdict::Refused } else { Verdict::Allowed }, refusal)
+        }
+    };
+
+    let repeated = results.iter().any(|result| result.repeated);
+    let reported = Rc::unwrap_or_clone(decision).charges.into_iter().zip(&metas).zip(results);
+    let buckets = reported.map(|((charge, meta), result)| bucket_report(charge, meta, result, mode)).collect();
+    Answer { domain: Some(domain), mode, verdict, statuses, refusal, buckets, repeated }
+}
+
+pub fn bucket_report<'r>(charge: Charge, meta: &ChargeMeta<'r>, result: &ChargeResult, mode: Mode) -> BucketReport<'r> {
+    let outcome = match (result.had_room, result.failure) {
+        (true, None) => BucketOutcome::Allowed,
+        (true, Some(_)) => BucketOutcome::FailureAllowed,
+        (false, Some((_, Policy::Error))) => BucketOutcome::Error,
+        (false, _) if meta.shadow || mode == Mode::Shadow => BucketOutcome::ShadowDenied,
+        (false, None) => BucketOutcome::Denied,
+        (false, Some(_)) => BucketOutcome::FailureDenied,
+    };
+    let level = result.level.unwrap_or_default();
+    BucketReport {
+        rule: meta.rule,
+        key: charge.key,
+        limit: charge.limit,
+        descriptor: meta.descriptor,
+        cost: charge.take,
+        used: level.used,
+        until_full: level.until_full,
+        outcome,
+        failure: result.failure,
+    }
+}
+
+/// Makes this bucket the status's deciding one, if it refuses for longer or has less left than the one so far.
+fn describe<'r>(status: &mut Status<'r>, charge: &Charge, meta: &ChargeMeta<'r>, result: &ChargeResult) {
+    let over_limit = !result.had_room && !meta.shadow;
+    let (remaining, reset) = match (result.level, result.had_room) {
+        (None, true) => return,
+        (Some(level), true) => (level.left, level.until_full),
+        (Some(level), false) if matches!(charge.limit.shape(), Shape::Window { .. }) => (0, level.until_full),
+        (_, false) => (0, result.wait.unwrap_or(Duration::from_micros(charge.limit.period().micros()))),
+    };
+    let decides = match (over_limit, status.over_limit) {
+        (true, true) => reset > status.reset,
+        (false, false) => status.limit.is_none() || remaining < status.remaining,
+        _ => over_limit,
+    };
+    if decides {
+        *status = Status { over_limit, limit: Some((meta.rule, charge.limit)), remaining, reset, ..*status };
+    }
+}
+
+/// Whether this bucket would refuse the same request now. A refused request can itself use up a `rate_limit`.
+fn blocks(result: &ChargeResult) -> bool {
+    !result.had_room || result.wait != Some(Duration::ZERO)
+}
+
+/// Orders causes of a refusal: a real refusal outranks an error, and a longer wait a shorter one.
+fn rank(result: &ChargeResult) -> (bool, Duration) {
+    (!matches!(result.failure, Some((_, Policy::Error))), result.wait.unwrap_or(Duration::MAX))
+}
+
+fn reason(result: &ChargeResult) -> Reason {
+    match result {
+        ChargeResult { level: None, .. } => Reason::StoreUnavailable,
+        ChargeResult { wait: None, .. } => Reason::ExceedsCapacity,
+        _ => Reason::RateLimited,
+    }
+}

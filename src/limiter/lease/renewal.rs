@@ -1,0 +1,81 @@
+//! The task that renews one lease, and gives its tokens back at the end. It runs on the thread that opened the lease.
+
+use std::sync::Arc;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::account::{LeaseState, Step};
+use super::table::{Lease, LeaseTable};
+use super::{LeaseContext, LeaseStats, LeaseTier};
+use crate::limiter::client::StoreClient;
+use crate::limiter::result::ChargeResult;
+use crate::limiter::tasks::background_deadline;
+
+/// Where one lease's tokens come from and go back to.
+pub trait TokenSource {
+    type State: LeaseState;
+    const TIER: LeaseTier;
+
+    /// The number of replicas that may lease from the same bucket.
+    fn holders(&self) -> u32;
+
+    /// Takes up to `tokens`. Returns the number to book as asked for, and the answer if there was one.
+    async fn draw(&self, lease: &Lease<Self::State>, tokens: i64) -> (i64, Option<ChargeResult>);
+
+    /// Gives `tokens` back, and says how many were returned and how many lost.
+    async fn give_back(&self, lease: &Lease<Self::State>, tokens: i64) -> LeaseStats;
+}
+
+pub async fn renew_until_closed<T: TokenSource>(
+    source: T,
+    lease: Arc<Lease<T::State>>,
+    table: Arc<LeaseTable<T::State>>,
+    context: LeaseContext,
+) {
+    let mut closing = context.tasks.closing();
+    loop {
+        let started = Instant::now();
+        let step = match *closing.borrow() {
+            true => lease.state.lock().account().close(),
+            false => lease.state.lock().next_step(source.holders(), table.time(started)),
+        };
+        match step {
+            Step::SleepUntil(time) => {
+                // No tokens are on their way, so the calls that wait for some must look again.
+                lease.renewed.notify_waiters();
+                tokio::select! {
+                    biased;
+                    () = lease.needed.notified() => {}
+                    () = sleep_until(table.instant(time)) => {}
+                    _ = closing.changed() => {}
+                }
+            }
+            Step::Renew(tokens) => {
+                let (asked, answer) = source.draw(&lease, tokens).await;
+                lease.state.lock().renewed(asked, answer.as_ref(), table.now());
+                lease.renewed.notify_waiters();
+                if answer.is_some() {
+                    (context.on_renewal)(T::TIER, started.elapsed());
+                }
+            }
+            Step::Return(tokens) => table.count(&lease, source.give_back(&lease, tokens).await),
+            Step::Close(tokens) => {
+                table.remove(&lease);
+                lease.renewed.notify_waiters();
+                return table.count(&lease, source.give_back(&lease, tokens).await);
+            }
+        }
+    }
+}
+
+/// Refunds `unspent` tokens to the leased bucket, less those that are `owed` to it.
+pub async fn refund<S>(store: &StoreClient, lease: &Lease<S>, unspent: i64, owed: i64) -> LeaseStats {
+    let refund = vec![lease.charge(0).refund(unspent - owed)];
+    if unspent == owed {
+        LeaseStats::default()
+    } else if store.charge(refund, None, background_deadline()).await.is_ok() {
+        LeaseStats { returned: unspent as u64, ..LeaseStats::default() }
+    } else {
+        LeaseStats { lost: unspent as u64, ..LeaseStats::default() }
+    }
+}

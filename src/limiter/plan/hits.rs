@@ -1,0 +1,73 @@
+//! What a descriptor's hits mean: a charge, a probe, a refund, a usage report or a released slot.
+
+use crate::bucket::{Algorithm, MAX_TOKENS, Taking};
+use crate::limiter::Descriptor;
+use crate::rules::{Matches, Rule};
+
+/// What a descriptor asks of the limits that it reaches.
+#[derive(Clone, Copy)]
+pub enum HitKind {
+    /// Spends this many hits. With 0 it is a probe.
+    Spend(u64),
+    Refund(u64),
+    /// Checks that each `charge: after` limit has a token left, and spends one hit on the other limits.
+    Admit,
+    /// Reports usage, to the `charge: after` limits alone.
+    Report(u64),
+    /// Refunds usage, to the `charge: after` limits alone.
+    RefundReport(u64),
+    ReleaseSlot,
+    Nothing,
+}
+
+impl HitKind {
+    /// What the hits mean to the enforced limits, and what they mean to the unenforced ones. The first does not depend
+    /// on unenforced limits, so that adding a shadow limit changes nothing that is enforced.
+    pub fn of(descriptor: &Descriptor<'_>, request_hits: u32, matches: &Matches<'_>) -> (HitKind, HitKind) {
+        let given = descriptor.hits.or((request_hits > 0).then_some(request_hits.into()));
+        let enforced = HitKind::among(matches.enforced.iter(), descriptor.refund, given, matches.names_slot);
+        if matches.shadow.is_empty() {
+            return (enforced, enforced);
+        }
+        (
+            enforced,
+            HitKind::among(
+                matches.enforced.iter().chain(&matches.shadow),
+                descriptor.refund,
+                given,
+                matches.names_slot,
+            ),
+        )
+    }
+
+    fn among<'a>(
+        mut reached: impl Iterator<Item = &'a &'a Rule> + Clone,
+        refund: bool,
+        given: Option<u64>,
+        names_slot: bool,
+    ) -> HitKind {
+        let after = reached.clone().any(|rule| rule.limit.allows_debt());
+        match (refund, given.unwrap_or(1)) {
+            (true, _) if names_slot => HitKind::ReleaseSlot,
+            (true, hits) if after => HitKind::RefundReport(hits),
+            (true, _) if reached.any(|rule| rule.limit.algorithm() == Algorithm::Concurrent) => HitKind::Nothing,
+            (true, hits) => HitKind::Refund(hits),
+            (false, _) if after => given.filter(|&hits| hits > 0).map_or(HitKind::Admit, HitKind::Report),
+            (false, hits) => HitKind::Spend(hits),
+        }
+    }
+
+    /// The tokens that the charge on `rule` needs and takes, at `cost` a hit. It is `None` if the rule is not charged.
+    pub fn to_charge(self, rule: &Rule, cost: u64) -> Option<(i64, i64, Taking)> {
+        let tokens = |hits: u64| hits.saturating_mul(cost).min(MAX_TOKENS as u64) as i64;
+        Some(match (self, rule.limit.allows_debt()) {
+            (HitKind::Spend(0), _) | (HitKind::Admit, true) => (1, 0, Taking::IfAdmitted),
+            (HitKind::Spend(hits), _) => (tokens(hits), tokens(hits), Taking::IfAdmitted),
+            (HitKind::Admit, false) => (tokens(1), tokens(1), Taking::IfAdmitted),
+            (HitKind::Report(hits), true) => (0, tokens(hits), Taking::Always),
+            (HitKind::Refund(hits), _) | (HitKind::RefundReport(hits), true) => (0, -tokens(hits), Taking::Always),
+            (HitKind::ReleaseSlot, _) if rule.limit.algorithm() == Algorithm::Concurrent => (0, -1, Taking::Always),
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,58 @@
+//! Turns a request into charges: which buckets it reaches, and what each needs and takes.
+
+mod builder;
+mod hits;
+mod ids;
+
+pub use self::builder::Planner;
+use super::Status;
+use crate::rules::{Domain, Policy, Rule};
+
+/// What the limiter needs to know about a request besides its charges.
+pub struct Plan<'r> {
+    pub domain: &'r Domain,
+    /// There is one for each charge.
+    pub metas: Vec<ChargeMeta<'r>>,
+    pub candidates: Vec<StatusCandidate>,
+    /// There is one for each descriptor, filled in as it stays if no bucket decides it.
+    pub statuses: Vec<Status<'r>>,
+}
+
+impl Plan<'_> {
+    pub fn routes(&self) -> impl Iterator<Item = Route> {
+        self.metas.iter().map(|meta| Route { lease: meta.rule.lease, global: meta.rule.global, policy: meta.policy })
+    }
+}
+
+/// The rule and the descriptor that a charge came from.
+pub struct ChargeMeta<'r> {
+    pub rule: &'r Rule,
+    pub descriptor: usize,
+    /// The strictest policy of the descriptors that reach the bucket.
+    pub policy: Policy,
+    pub shadow: bool,
+    /// The tokens that earlier charges of the request take from the same bucket.
+    taken_earlier: i64,
+}
+
+impl<'r> ChargeMeta<'r> {
+    pub fn new(rule: &'r Rule, descriptor: usize, policy: Policy, shadow: bool) -> Self {
+        ChargeMeta { rule, descriptor, policy, shadow, taken_earlier: 0 }
+    }
+}
+
+/// A charge whose bucket a descriptor's status may describe. The answer picks one for each descriptor.
+pub struct StatusCandidate {
+    pub descriptor: usize,
+    pub charge: usize,
+    /// The descriptor's own policy, which may be milder than the charge's.
+    pub policy: Policy,
+}
+
+/// Where a charge's tokens come from, and what answers if its store fails.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub lease: bool,
+    pub global: bool,
+    pub policy: Policy,
+}

@@ -1,0 +1,143 @@
+//! Tests of whole limiters on fake stores, with Tokio's clock paused.
+
+mod dispatch;
+mod fallback;
+mod lease_simulation;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Descriptor, Engine, Limiter, LimiterSettings, Request, Verdict};
+use crate::bucket::Decision;
+use crate::clock::Clock;
+use crate::rules::{Entry, LiveRules, RuleSet};
+use crate::store::fake::{FakeServer, FakeStore, Trip, paused_clock};
+use crate::store::{Connections, StoreError, Stores};
+
+fn with_paused_clock<T>(test: impl AsyncFnOnce() -> T) -> T {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder.enable_time().start_paused(true).build_local(Default::default()).unwrap().block_on(test())
+}
+
+async fn sleep_millis(millis: u64) {
+    tokio::time::sleep(Duration::from_millis(millis)).await;
+}
+
+/// One region: its store, the global store, and the rules of the domain `api`.
+struct Region {
+    clock: Clock,
+    rules: LiveRules,
+    regional: Rc<FakeServer>,
+    global: Rc<FakeServer>,
+}
+
+impl Region {
+    /// `descriptors` is the YAML list of that name.
+    fn new(descriptors: &str) -> Region {
+        let clock = paused_clock();
+        let rules = LiveRules::fixed(parse_rules(descriptors));
+        Region { regional: FakeServer::new(clock.clone()), global: FakeServer::new(clock.clone()), rules, clock }
+    }
+
+    /// Another region with the same global store.
+    fn neighbour(&self) -> Region {
+        let (clock, rules, global) = (self.clock.clone(), self.rules.clone(), self.global.clone());
+        Region { regional: FakeServer::new(clock.clone()), clock, rules, global }
+    }
+
+    fn replica(&self) -> Replica {
+        self.seeded_replica(0)
+    }
+
+    fn seeded_replica(&self, seed: u64) -> Replica {
+        let stores = Stores::embedded(self.clock.clone());
+        let engine = Engine::seeded(LimiterSettings::default(), self.rules.clone(), stores, seed);
+        let (regional, global) = (FakeStore::new(&self.regional), FakeStore::new(&self.global));
+        let connections = Connections { regional: regional.clone(), global: Some(global.clone()) };
+        Replica {
+            limiter: Limiter::with_connections(engine.clone(), Vec::new(), connections),
+            engine,
+            regional,
+            global,
+        }
+    }
+
+    /// The tokens in use in the descriptor's last bucket, once everything in flight has arrived.
+    async fn used(&self, descriptor: &str) -> u64 {
+        sleep_millis(3000).await;
+        let (reader, rules) = (self.replica(), self.rules.current().clone());
+        reader.limiter.inspect(&rules.domains()[0], &entries(descriptor)).await.unwrap().last().unwrap().used
+    }
+}
+
+fn parse_rules(descriptors: &str) -> RuleSet {
+    RuleSet::parse(&format!("{{domain: api, descriptors: [{descriptors}]}}")).unwrap_or_else(|error| panic!("{error}"))
+}
+
+#[derive(Clone)]
+struct Replica {
+    limiter: Rc<Limiter>,
+    engine: Arc<Engine>,
+    regional: Rc<FakeStore>,
+    global: Rc<FakeStore>,
+}
+
+/// The parts of an answer that these tests read.
+#[derive(Debug)]
+struct Checked {
+    verdict: Verdict,
+    /// For each bucket, why its store did not decide.
+    errors: Vec<Option<StoreError>>,
+}
+
+impl Checked {
+    fn allowed(&self) -> bool {
+        self.verdict == Verdict::Allowed
+    }
+}
+
+impl Replica {
+    fn set_fleet(&self, replicas: u32, regions: u32) {
+        self.engine.controls().set_replicas(HashMap::from([("api".to_owned(), replicas)]));
+        self.engine.controls().set_regions(HashMap::from([("api".to_owned(), regions)]));
+    }
+
+    async fn send(&self, request: Request<'_>) -> Checked {
+        let rules = self.limiter.rules();
+        let answer = self.limiter.decide(&rules, &request).await.unwrap();
+        let errors = answer.buckets.iter().map(|bucket| bucket.failure.map(|(error, _)| error)).collect();
+        Checked { verdict: answer.verdict, errors }
+    }
+
+    async fn check(&self, descriptors: &str) -> Checked {
+        self.send(request(descriptors)).await
+    }
+
+    async fn admitted(&self, descriptors: &str, calls: usize) -> usize {
+        let mut admitted = 0;
+        for _ in 0..calls {
+            admitted += usize::from(self.check(descriptors).await.allowed());
+        }
+        admitted
+    }
+
+    /// Gives this trip to the regional decisions whose first key holds `text`. The others take 2 ms.
+    fn set_trip_of(&self, text: &'static str, trip: Trip) {
+        let is_affected = move |decision: &Decision| decision.charges[0].key.to_string().contains(text);
+        self.regional.set_network(move |decision| if is_affected(decision) { trip } else { Trip::millis(1, 1) });
+    }
+}
+
+/// A request with Envoy's timeout, from text such as `tenant=a,route=b ip=c`. Spaces separate the descriptors.
+fn request(descriptors: &str) -> Request<'_> {
+    let descriptor = |text| Descriptor { entries: entries(text), ..Descriptor::default() };
+    let descriptors = descriptors.split(' ').map(descriptor).collect();
+    Request { domain: b"api", descriptors, timeout: Some(Duration::from_millis(20)), ..Request::default() }
+}
+
+fn entries(descriptor: &str) -> Vec<Entry<'_>> {
+    let pairs = descriptor.split(',').map(|entry| entry.split_once('=').unwrap());
+    pairs.map(|(key, value)| Entry { key: key.as_bytes(), value: value.as_bytes() }).collect()
+}

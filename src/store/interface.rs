@@ -1,0 +1,39 @@
+//! What the limiter needs of a place that holds buckets.
+
+use std::rc::Rc;
+
+use futures_util::future::LocalBoxFuture;
+
+use super::{Deadline, StoreError};
+use crate::bucket::{Decision, Key, Outcome};
+
+/// One thread's way to a set of buckets.
+pub trait Store {
+    /// Resolves once the first attempt to reach the store has succeeded or failed.
+    fn first_contact(&self) -> LocalBoxFuture<'_, ()>;
+
+    /// Keys with the same partition may share a decision.
+    fn partition(&self, key: &Key) -> u64;
+
+    /// Decides without waiting. Only a store inside this process can, and the others return `None`.
+    fn decide_now(&self, _decision: &Decision) -> Option<Outcome> {
+        None
+    }
+
+    /// Queues an atomic decision at once, before the future is polled. All its keys have one partition.
+    fn decide(&self, decision: Rc<Decision>, deadline: Deadline) -> Reply;
+
+    /// Deletes a bucket, which makes it full.
+    fn delete<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<(), StoreError>>;
+}
+
+/// A store's answer to a decision. Dropping it gives up the wait.
+pub type Reply = LocalBoxFuture<'static, Result<Outcome, StoreError>>;
+
+/// The stores that one thread uses.
+pub struct Connections {
+    /// It holds the buckets that the replicas of one region share.
+    pub regional: Rc<dyn Store>,
+    /// It holds the buckets of limits with `scope: global`.
+    pub global: Option<Rc<dyn Store>>,
+}
