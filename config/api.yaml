@@ -40,7 +40,7 @@ descriptors:
         limits:
           - rate: 50/min
 
-      # On trial: counted and reported, but it refuses nobody, and 100/s stays enforced.
+      # In shadow: counted and reported, but it refuses nobody, and 100/s stays enforced.
       - key: route
         value: /search
         shadow_mode: true

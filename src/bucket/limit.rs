@@ -23,8 +23,6 @@ pub enum Algorithm {
     SlidingLog,
     /// The period is the timeout of a slot.
     Concurrent,
-    /// A region's share of a global budget: it holds what was paid in, for one period, and never refills.
-    Pool,
 }
 
 impl Algorithm {
@@ -36,7 +34,6 @@ impl Algorithm {
             Self::SlidingWindow => "sliding_window",
             Self::SlidingLog => "sliding_log",
             Self::Concurrent => "concurrent",
-            Self::Pool => "pool",
         }
     }
 }
@@ -128,7 +125,6 @@ impl Limit {
             // At most 2^26 steps, so that steps² is exact.
             (Algorithm::SlidingWindow, _) => (Shape::Sliding { micros, tick: (micros >> 26) + 1 }, count),
             (Algorithm::SlidingLog | Algorithm::Concurrent, _) => (Shape::Log { micros }, count),
-            (Algorithm::Pool, _) => (Shape::Pool { micros }, 0),
         };
         let capacity = if count == 0 { 0 } else { capacity };
         Limit { algorithm, count, period, capacity, allows_debt: false, shape, stamp: stamp(shape, capacity, false) }
@@ -136,7 +132,8 @@ impl Limit {
 
     /// A region's share of a global budget. It holds what was paid in, for `lifetime_micros`, and never refills.
     pub fn pool(lifetime_micros: u64) -> Limit {
-        Limit::new(Algorithm::Pool, 0, Period::Micros(lifetime_micros), None)
+        let (period, shape) = (Period::Micros(lifetime_micros), Shape::Pool { micros: lifetime_micros as i64 });
+        Limit { shape, stamp: stamp(shape, 0, false), ..Limit::new(Algorithm::TokenBucket, 0, period, None) }
     }
 
     /// The same limit for `charge: after`, where usage may exceed the capacity and is then paid off.

@@ -127,7 +127,7 @@ impl Explainer<'_, '_> {
             match &own.rule {
                 None if is_reached => "unlimited",
                 Some(rule) if is_reached && !rule.shadow => "rate_limit applies",
-                _ if is_reached || has_any(self.matches.trial_rate_limit.as_slice()) => "rate_limit in shadow",
+                _ if is_reached || has_any(self.matches.unenforced_rate_limit.as_slice()) => "rate_limit in shadow",
                 _ if node.path.len() < self.entries.len() => "rate_limit unused: the descriptor goes on",
                 _ => "rate_limit unused: another node was chosen",
             }

@@ -79,7 +79,7 @@ fn write_hash(value: &[u8], write: &mut impl FnMut(&str)) {
 pub(super) fn limit_segment(limit: &Limit, name: Option<&str>) -> String {
     let (algorithm, length) = (limit.algorithm(), Period::Micros(limit.period().micros()));
     let (code, period) = match algorithm {
-        Algorithm::TokenBucket | Algorithm::Pool => ("tb", Some(length)),
+        Algorithm::TokenBucket => ("tb", Some(length)),
         Algorithm::LeakyBucket => ("lb", Some(length)),
         Algorithm::FixedWindow => ("fw", Some(limit.period())),
         Algorithm::SlidingWindow => ("sw", Some(length)),

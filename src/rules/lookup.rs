@@ -21,7 +21,7 @@ pub struct Matches<'r> {
     /// The one that envoyproxy/ratelimit would match. It may be in shadow mode.
     pub rate_limit: Option<&'r RateLimit>,
     /// A canary `rate_limit` that is not enforced for this tenant. It is counted too, but never shown to the client.
-    pub trial_rate_limit: Option<&'r Rule>,
+    pub unenforced_rate_limit: Option<&'r Rule>,
     /// The enforced `limits`, from the top level down.
     pub enforced: SmallVec<[&'r Rule; 4]>,
     /// Shadow `limits`, and canary ones that this tenant is not yet chosen for.
@@ -41,7 +41,7 @@ impl<'r> Matches<'r> {
         (self.enforced.iter().map(|&rule| (rule, false, self.cost)))
             .chain(self.rate_limit.and_then(|rate_limit| Some((rate_limit.rule.as_ref()?, false, 1))))
             .chain(self.shadow.iter().map(|&rule| (rule, true, self.shadow_cost)))
-            .chain(self.trial_rate_limit.map(|rule| (rule, true, 1)))
+            .chain(self.unenforced_rate_limit.map(|rule| (rule, true, 1)))
     }
 }
 
@@ -156,7 +156,7 @@ impl<'r> Walk<'r, '_> {
         let is_unenforced =
             matches!(node.enforcement, Enforcement::Canary(_)) && !self.membership.is_enforced(&node.enforcement);
         if is_unenforced && on_path.in_canary {
-            self.matches.trial_rate_limit = rate_limit.rule.as_ref();
+            self.matches.unenforced_rate_limit = rate_limit.rule.as_ref();
         } else if !is_unenforced && on_path.enforced {
             self.matches.rate_limit = Some(rate_limit);
         }

@@ -73,7 +73,7 @@ impl Rule {
     }
 
     /// The bucket that `entries` reach under this rule, split off `arena`. `unenforced` says that it came
-    /// from `Matches::shadow` or `Matches::trial_rate_limit`.
+    /// from `Matches::shadow` or `Matches::unenforced_rate_limit`.
     #[inline]
     pub fn key(&self, entries: &[Entry<'_>], unenforced: bool, arena: &mut BytesMut) -> Key {
         self.template.fill(

@@ -154,7 +154,7 @@ impl<'r> PlanBuilder<'_, 'r> {
             }
         }
         self.quota_always_left |= quota && !can_refuse;
-        if let Some(rule) = matches.trial_rate_limit {
+        if let Some(rule) = matches.unenforced_rate_limit {
             let key = rule.key(entries, true, self.planner.arena());
             self.add_window(Charge { role: Role::Advisory, ..Charge::new(key, rule.limit, 0) }, kind, meta(rule, true));
         }
@@ -162,7 +162,7 @@ impl<'r> PlanBuilder<'_, 'r> {
         self.plan.statuses.push(Status {
             remaining: if unlimited { u64::MAX } else { 0 },
             quota,
-            matched: matched || matches.trial_rate_limit.is_some(),
+            matched: matched || matches.unenforced_rate_limit.is_some(),
             rate_limit: rate_limit.filter(|_| !unlimited),
             ..Status::default()
         });

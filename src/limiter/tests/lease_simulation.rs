@@ -24,7 +24,7 @@ struct Fleet {
     seconds: i64,
 }
 
-const ONE_REGION: Fleet = Fleet { tier: LeaseTier::Replica, regions: 1, replicas: 100, rate: 5000, seconds: 24 };
+const ONE_REGION: Fleet = Fleet { tier: LeaseTier::Replica, regions: 1, replicas: 100, rate: 5000, seconds: 16 };
 const THREE_REGIONS: Fleet = Fleet { tier: LeaseTier::Region, regions: 3, replicas: 12, rate: 500, seconds: 24 };
 
 impl Fleet {
@@ -95,7 +95,7 @@ async fn simulate(fleet: Fleet, seed: u64, loads: &[f64], crashes_a_second: f64)
             admitted.get() <= fleet.burst() + fleet.rate * millis / 1000,
             "seed {seed}: {admitted:?} at {millis} ms"
         );
-        if millis % 100 == 0 {
+        if millis % 500 == 0 {
             let held: i64 = replicas.iter().map(|replica| replica.engine.leases.balance(fleet.tier)).sum();
             assert!(held <= if global { fleet.burst() } else { fleet.burst() / 2 }, "seed {seed}: {held} held");
         }

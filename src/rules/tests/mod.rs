@@ -51,6 +51,6 @@ fn enforced_keys(rules: &RuleSet, entries: &[Entry<'_>]) -> Vec<String> {
 
 fn shadow_keys(rules: &RuleSet, entries: &[Entry<'_>]) -> Vec<String> {
     let matches = rules.domains()[0].lookup(entries, None);
-    let reached = matches.shadow.iter().copied().chain(matches.trial_rate_limit);
+    let reached = matches.shadow.iter().copied().chain(matches.unenforced_rate_limit);
     reached.map(|rule| rule.key(entries, true, &mut BytesMut::new()).to_string()).collect()
 }

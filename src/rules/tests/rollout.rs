@@ -67,7 +67,7 @@ fn a_canary_rate_limit_leaves_the_older_one_to_those_not_chosen() {
     let reached = |tenant: &str| {
         let matches = rules.domains()[0].lookup(&entries("route=/a"), Some(tenant.as_bytes()));
         let count = |rule: Option<&crate::rules::Rule>| rule.map(|rule| rule.limit.count());
-        (count(matches.rate_limit.and_then(|limit| limit.rule.as_ref())), count(matches.trial_rate_limit))
+        (count(matches.rate_limit.and_then(|limit| limit.rule.as_ref())), count(matches.unenforced_rate_limit))
     };
     assert_eq!((reached("acme"), reached("globex")), ((Some(1), None), (Some(9), Some(1))));
     // All tenants meet in a route's bucket, so the others' trial must stay out of acme's.

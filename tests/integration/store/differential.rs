@@ -9,9 +9,19 @@ use tidegate::bucket::{
 
 use super::twins::{DAY, SECOND, START, Twins, key, magnitude, pick};
 
-const ALGORITHMS: [Algorithm; 7] = [TokenBucket, LeakyBucket, FixedWindow, SlidingWindow, SlidingLog, Concurrent, Pool];
+/// `None` stands for a region's pool.
+const ALGORITHMS: [Option<Algorithm>; 7] = [
+    Some(TokenBucket),
+    Some(LeakyBucket),
+    Some(FixedWindow),
+    Some(SlidingWindow),
+    Some(SlidingLog),
+    Some(Concurrent),
+    None,
+];
 
-fn limit(random: &mut StdRng, algorithm: Algorithm, longest: i64) -> Limit {
+fn limit(random: &mut StdRng, algorithm: Option<Algorithm>, longest: i64) -> Limit {
+    let Some(algorithm) = algorithm else { return Limit::pool(random.random_range(1000..=longest) as u64) };
     let most = if matches!(algorithm, SlidingLog | Concurrent) { 50 } else { pick(random, &[20, MAX_COUNT as i64]) };
     let count = if random.random_bool(0.03) { 0 } else { magnitude(random, most) as u64 };
     let period = if longest > 30 * DAY && random.random() {
