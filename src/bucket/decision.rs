@@ -25,17 +25,44 @@ pub struct Charge {
     pub role: Role,
     /// The concurrency slot's ID, so that a refund frees just its log entries, or 0. Redis keeps the low 48 bits.
     pub slot: u64,
+    /// The hash of the rule that it comes from. When the embedded store is full, the rule that fills it loses buckets.
+    pub rule: u16,
 }
 
 impl Charge {
     /// An ordinary charge: it needs and takes `tokens`, and refuses without them.
     pub fn new(key: Key, limit: Limit, tokens: i64) -> Charge {
-        Charge { key, limit, need: tokens, take: tokens, taking: Taking::IfAdmitted, role: Role::Veto, slot: 0 }
+        Charge {
+            key,
+            limit,
+            need: tokens,
+            take: tokens,
+            taking: Taking::IfAdmitted,
+            role: Role::Veto,
+            slot: 0,
+            rule: 0,
+        }
     }
 
     /// Gives `tokens` back to the same bucket.
     pub fn refund(&self, tokens: i64) -> Charge {
-        Charge { need: 0, take: -tokens, taking: Taking::Always, role: Role::Veto, ..self.clone() }
+        self.report(-tokens)
+    }
+
+    /// Takes `tokens` from the same bucket, whether or not it has room.
+    pub fn report(&self, tokens: i64) -> Charge {
+        Charge { need: 0, take: tokens, taking: Taking::Always, role: Role::Veto, ..self.clone() }
+    }
+
+    /// Raises the same bucket's usage to `used`, if it is lower. Applying it twice changes nothing.
+    pub fn raise_to(&self, used: i64) -> Charge {
+        let need = self.limit.capacity() as i64 + 1 - used;
+        Charge { need, take: used, taking: Taking::UpTo, role: Role::Advisory, ..self.clone() }
+    }
+
+    /// Whether it frees the log entries of one slot.
+    pub fn is_release(&self) -> bool {
+        self.take < 0 && self.slot != 0
     }
 
     /// Whether it is a refund or a usage report, which is always applied and can refuse nothing.

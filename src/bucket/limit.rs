@@ -178,6 +178,11 @@ impl Limit {
         self.allows_debt
     }
 
+    /// Whether it is a quota, whose usage during an outage is charged afterwards. Shorter limits are rates.
+    pub fn is_quota(&self) -> bool {
+        self.period.micros() >= DAY_MICROS / 24 && self.algorithm != Algorithm::Concurrent
+    }
+
     pub fn shape(&self) -> Shape {
         self.shape
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use jiff::{Timestamp, civil, tz::TimeZone};
 
 use super::limit::EXACT;
-use super::{Charge, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Shape, Taking, WaitBasis};
+use super::{Charge, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Reading, Shape, Taking, WaitBasis};
 
 /// No bucket is kept longer than a hundred years, however deep its debt.
 pub(super) const LONGEST_MICROS: i64 = 100 * 365 * 86_400_000_000;
@@ -148,6 +148,30 @@ impl Bucket {
             Shape::Log { micros } | Shape::Pool { micros } => micros,
         };
         (Stored { stamp: self.stamp, used, written_at: now, extra }, lifetime.min(LONGEST_MICROS))
+    }
+}
+
+impl Limit {
+    /// The time after which tokens that were used `at` that time can no longer be charged. A token bucket has none.
+    pub fn counts_until(&self, at: i64) -> Option<i64> {
+        match self.shape() {
+            Shape::Refill { .. } => None,
+            Shape::Window { micros, months: 0 } | Shape::Sliding { micros, .. } => Some(at - at % micros + micros),
+            Shape::Window { months, .. } => Some(calendar_end(at, months)),
+            Shape::Log { micros } | Shape::Pool { micros } => Some(at + micros),
+        }
+    }
+}
+
+impl Reading {
+    /// The bucket that this reading was taken from at `now`. For a log, `extra` is the wait that the reading gave.
+    pub fn to_stored(&self, limit: &Limit, now: i64) -> Stored {
+        let (used, extra) = match (limit.shape(), self.wait_basis) {
+            (Shape::Refill { micros, .. }, [refilled, _]) => (self.used, refilled.saturating_mul(EXACT / micros)),
+            (Shape::Sliding { .. }, [previous, previous_weighted]) => (self.used - previous_weighted, previous),
+            (_, [extra, _]) => (self.used, extra),
+        };
+        Stored { stamp: limit.stamp(), used, written_at: now, extra }
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Rule {
     pub index: usize,
     /// Unique in the domain, the same after a reload, and free of request values.
     pub id: String,
+    /// A short hash of the domain and `id`, by which the embedded store tells whose buckets fill it.
+    pub id_hash: u16,
     pub name: Option<String>,
     pub origin: Origin,
     /// Has `allows_debt` for `charge: after`.
@@ -56,6 +58,7 @@ impl Rule {
         Rule {
             index: 0,
             id,
+            id_hash: 0,
             name: None,
             origin,
             limit,

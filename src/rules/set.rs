@@ -1,6 +1,7 @@
 //! A compiled set of rules, and its domains.
 
 use std::borrow::Cow;
+use std::hash::BuildHasher;
 
 use bytes::BytesMut;
 use smallvec::SmallVec;
@@ -67,6 +68,7 @@ impl RuleSet {
         for (index, domain) in domains.iter_mut().enumerate() {
             domain.index = index;
             for rule in domain.nodes.iter_mut().flat_map(Node::rules_mut).chain([&mut domain.override_rule]) {
+                rule.id_hash = foldhash::quality::FixedState::default().hash_one((&domain.name, &rule.id)) as u16;
                 rule.index = rule_count;
                 rule_count += 1;
             }

@@ -30,6 +30,17 @@ pub trait Store {
 /// A store's answer to a decision. Dropping it gives up the wait.
 pub type Reply = LocalBoxFuture<'static, Result<Outcome, StoreError>>;
 
+/// What became of a decision whose caller got an error.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// The store applied it, and the outcome came late.
+    Applied(Outcome),
+    /// The store has not applied it, and never will.
+    NotApplied,
+    /// It was sent, and the connection ended with no reply.
+    Unknown,
+}
+
 /// The stores that one thread uses.
 pub struct Connections {
     /// It holds the buckets that the replicas of one region share.

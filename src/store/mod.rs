@@ -17,7 +17,7 @@ use std::time::Duration;
 pub use adapters::EmbeddedStore;
 pub use deadline::{ApplyBy, Deadline};
 pub use error::StoreError;
-pub use interface::{Connections, Reply, Store};
+pub use interface::{Connections, Fate, Reply, Store};
 pub use settings::StoreSettings;
 pub use stores::Stores;
 

@@ -115,8 +115,10 @@ impl<'r> PlanBuilder<'_, 'r> {
                 let key = rule.key(entries, shadow, self.planner.arena());
                 let role = if shadow { Role::Shadow } else { Role::Veto };
                 let slot = if rule.limit.algorithm() == Algorithm::Concurrent { slot } else { 0 };
-                let charge =
-                    self.merge(Charge { key, limit: rule.limit, need, take, taking, role, slot }, meta(rule, shadow));
+                let charge = self.merge(
+                    Charge { key, limit: rule.limit, need, take, taking, role, slot, rule: rule.id_hash },
+                    meta(rule, shadow),
+                );
                 if !shadow {
                     self.plan.candidates.push(StatusCandidate { descriptor: index, charge, policy });
                 }
@@ -202,6 +204,7 @@ impl<'r> PlanBuilder<'_, 'r> {
     /// A `rate_limit` is charged for each descriptor, and each sees the count that the ones before it leave.
     fn add_window(&mut self, mut charge: Charge, kind: HitKind, mut meta: ChargeMeta<'r>) -> Option<usize> {
         (charge.need, charge.take, charge.taking) = kind.to_charge(meta.rule, 1)?;
+        charge.rule = meta.rule.id_hash;
         if charge.take > 1 {
             charge.taking = Taking::Always;
         }

@@ -148,6 +148,7 @@ pub fn deadline(wait: Duration, apply_by: ApplyBy) -> Deadline {
 pub fn take(keys: &[&str], tokens: i64) -> Decision {
     let limit = Limit::new(Algorithm::TokenBucket, 1, Period::Months(12), Some(1_000_000));
     let charge = |&key: &&str| Charge {
+        rule: 0,
         key: key.into(),
         limit,
         need: tokens,

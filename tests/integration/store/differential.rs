@@ -45,7 +45,7 @@ fn charge(random: &mut StdRng, key: &Key, limit: Limit) -> Charge {
         _ => (tokens, tokens, Taking::IfAdmitted),
     };
     let role = pick(random, &[Role::Veto, Role::Veto, Role::Quota, Role::Shadow, Role::Advisory]);
-    Charge { key: key.clone(), limit, need, take, taking, role, slot: pick(random, &[0, 0, 1, 257, u64::MAX]) }
+    Charge { key: key.clone(), limit, need, take, taking, role, slot: pick(random, &[0, 0, 1, 257, u64::MAX]), rule: 0 }
 }
 
 #[test]
