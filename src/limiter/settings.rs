@@ -3,19 +3,17 @@
 use std::time::Duration;
 
 use crate::rules::Policy;
-use crate::settings::parse;
+use crate::settings::{BoolFlag, parse};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Decisions")]
 pub struct LimiterSettings {
     /// Decide and count as usual, then answer OK
-    #[arg(long, env = "SHADOW_MODE", value_name = "BOOL", value_parser = parse::boolean, action = clap::ArgAction::Set,
-          num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "SHADOW_MODE", bool_default = false)]
     pub shadow: bool,
 
     /// Treat every `rate_limit` as `quota_mode`: refuse only when all descriptors are over
-    #[arg(long, env = "QUOTA_MODE", value_name = "BOOL", value_parser = parse::boolean, action = clap::ArgAction::Set,
-          num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "QUOTA_MODE", bool_default = false)]
     pub quota_mode: bool,
 
     /// How to answer when the store fails, where the rules do not say

@@ -2,9 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::ArgAction::Set;
-
-use crate::settings::parse;
+use crate::settings::BoolFlag;
 
 // The settings of the rule loader. A doc comment here would become the help text of each command.
 #[derive(Clone, Debug, clap::Args)]
@@ -27,13 +25,11 @@ pub struct RuleSettings {
     pub runtime_appdirectory: Option<String>,
 
     /// Also read files such as config.yaml beside the RUNTIME_* folder. Edits are noticed either way
-    #[arg(long, env = "RUNTIME_WATCH_ROOT", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    #[arg(long, env = "RUNTIME_WATCH_ROOT", bool_default = true)]
     pub runtime_watch_root: bool,
 
     /// Let several files add rules to one domain
-    #[arg(long, env = "MERGE_DOMAIN_CONFIG", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "MERGE_DOMAIN_CONFIG", bool_default = false)]
     pub merge_domain_config: bool,
 
     /// Text put before every Redis key
@@ -41,8 +37,7 @@ pub struct RuleSettings {
     pub cache_key_prefix: String,
 
     /// Make a rate_limit's month the UTC calendar month, not 30 days
-    #[arg(long, env = "USE_CALENDAR_MONTH_RATE_LIMIT", value_name = "BOOL", value_parser = parse::boolean,
-          action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(long, env = "USE_CALENDAR_MONTH_RATE_LIMIT", bool_default = false)]
     pub use_calendar_month_rate_limit: bool,
 }
 
