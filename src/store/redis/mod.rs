@@ -19,13 +19,14 @@ use bytes::Bytes;
 
 use self::health::HealthRegistry;
 pub use self::health::NodeReport;
+pub use self::node::PendingDecision;
 use self::node::ThreadContext;
 pub use self::protocol::Value;
 use self::routing::Router;
 use self::settings::Deployment;
 pub use self::settings::RedisSettings;
 use super::{Deadline, ScriptObserver, StoreError};
-use crate::bucket::{Decision, Key, Outcome};
+use crate::bucket::{Decision, Key};
 
 /// A Redis deployment and the health of its nodes, shared by all threads. It is cheap to clone.
 #[derive(Clone)]
@@ -79,11 +80,7 @@ impl RedisStore {
     }
 
     /// Queues the decision at once, before the future is polled. All its keys have one partition.
-    pub fn decide(
-        &self,
-        decision: Rc<Decision>,
-        deadline: Deadline,
-    ) -> impl Future<Output = Result<Outcome, StoreError>> + use<> {
+    pub fn decide(&self, decision: Rc<Decision>, deadline: Deadline) -> PendingDecision {
         self.router.decide(decision, deadline)
     }
 

@@ -2,6 +2,7 @@
 
 mod batching;
 mod cluster;
+mod fates;
 mod faults;
 mod harness;
 mod security;

@@ -16,7 +16,7 @@ pub struct ThreadContext {
     pub deployment: Arc<Deployment>,
     pub registry: Arc<HealthRegistry>,
     pub observer: Option<ScriptObserver>,
-    pub waiters: Waiters,
+    pub waiters: Rc<Waiters>,
     /// Signalled when the routes or a circuit breaker have changed.
     pub changed: Notify,
     /// Asks discovery to read the topology now, after a redirect or a failure.

@@ -12,4 +12,4 @@ pub use context::ThreadContext;
 pub use queue::{Job, Queue, keys_of};
 pub use state::{Node, NodeOwner};
 pub use supervisor::start_node;
-pub use waiters::WaiterId;
+pub use waiters::PendingDecision;

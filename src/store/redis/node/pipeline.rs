@@ -29,6 +29,8 @@ const DECISIONS_PER_SCRIPT: usize = 64;
 const CHARGES_PER_SCRIPT: usize = 512;
 /// A pipeline holds as many decisions as one full script, or up to this many times more under a backlog.
 const MAX_BATCH_FACTOR: usize = 16;
+/// How long a connection that is no longer used waits for its outstanding replies.
+const LATE_REPLY_WAIT: Duration = Duration::from_secs(60);
 
 /// Runs the pipelines of one connection, from its handshake to its first node-wide failure.
 pub struct Session {
@@ -88,17 +90,16 @@ impl Session {
     }
 
     async fn run(self: Rc<Self>) {
-        // A script that was written may run until its deadline, so its callers must not fall back before then.
-        let last_deadline_passed = async {
+        // Replies that come after the breaker has opened still say what became of their decisions.
+        let given_up = async {
             self.ended.cancelled().await;
-            if let Some(last) = self.last_deadline() {
-                tokio::time::sleep_until(last.into()).await;
-            }
+            tokio::task::yield_now().await;
+            let _ = tokio::time::timeout(LATE_REPLY_WAIT, self.connection.ended()).await;
         };
         tokio::select! {
             biased;
             _ = join_all(self.deadlines.iter().map(|deadline| self.run_pipeline(deadline))) => {}
-            () = last_deadline_passed => {}
+            () = given_up => {}
         }
     }
 
@@ -162,14 +163,17 @@ impl Session {
         let mut charges = 0;
         while jobs.len() < factor * DECISIONS_PER_SCRIPT
             && charges < factor * CHARGES_PER_SCRIPT
-            && let Some(job) = queue.pop()
+            && let Some(mut job) = queue.pop()
         {
             // The newest jobs are always sent. Otherwise one slow round trip would stop all sending and measuring.
             let reply_due =
                 if queue.len() >= PIPELINES_PER_NODE * DECISIONS_PER_SCRIPT { backlog_reply_due } else { now };
-            if job.can_answer_by(reply_due, &self.node.context.waiters) {
+            if job.can_answer_by(reply_due) {
                 charges += job.weight();
+                job.responder.set_in_flight(true);
                 jobs.push(job);
+            } else {
+                job.responder.not_applied(StoreError::Timeout);
             }
         }
         if !jobs.is_sorted_by_key(|job| job.partition) {
@@ -206,7 +210,10 @@ impl Session {
             if let (Some(expirer), Some(outcome)) = (&self.expirer, &outcome) {
                 expirer.borrow_mut().note(job.decision.charges.iter().zip(&outcome.readings), received);
             }
-            context.waiters.answer(job.waiter, outcome.ok_or(StoreError::Timeout));
+            match outcome {
+                Some(outcome) => job.responder.applied(outcome),
+                None => job.responder.not_applied(StoreError::Timeout),
+            }
         }
     }
 
@@ -218,7 +225,13 @@ impl Session {
         {
             return owner.resend(&redirect, &self.node, jobs);
         }
-        jobs.iter().for_each(|job| self.node.refuse(job, failure.store_error()));
+        for job in jobs {
+            if failure.wrote_nothing(self.is_proxy) {
+                self.node.refuse(job, failure.store_error())
+            } else {
+                job.responder.unknown(failure.store_error())
+            }
+        }
         // A proxy's error reply concerns one shard and comes quickly, so the circuit breaker stays closed.
         let concerns_one_shard =
             self.is_proxy && matches!(failure, RedisError::Reply(_)) && !failure.has_code("NOAUTH");

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::waiters::{WaiterId, Waiters};
+use super::waiters::Responder;
 use crate::bucket::{Decision, Key};
 use crate::store::{ApplyBy, Deadline, StoreError};
 
@@ -15,7 +15,7 @@ const MAX_QUEUED_CHARGES: usize = 32_768;
 pub struct Job {
     pub decision: Rc<Decision>,
     pub deadline: Deadline,
-    pub waiter: WaiterId,
+    pub responder: Responder,
     pub partition: u64,
     /// How many times Redis has redirected it without running it.
     pub redirects: u8,
@@ -28,22 +28,27 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(decision: Rc<Decision>, deadline: Deadline, waiter: WaiterId) -> Job {
-        Job { decision, deadline, waiter, partition: 0, redirects: 0, asking: false, alone: false, with_source: false }
+    pub fn new(decision: Rc<Decision>, deadline: Deadline, responder: Responder) -> Job {
+        Job {
+            decision,
+            deadline,
+            responder,
+            partition: 0,
+            redirects: 0,
+            asking: false,
+            alone: false,
+            with_source: false,
+        }
     }
 
     pub fn first_key(&self) -> Option<&Key> {
         keys_of(&self.decision).next()
     }
 
-    /// Whether the job is worth sending if its reply would come at `then`. If not, its caller gets a timeout.
-    pub fn can_answer_by(&self, then: Instant, waiters: &Waiters) -> bool {
-        let in_time = self.deadline.apply_by != ApplyBy::CallerTimeout
-            || (then < self.deadline.wait_until && waiters.is_waiting(self.waiter));
-        if !in_time {
-            waiters.answer(self.waiter, Err(StoreError::Timeout));
-        }
-        in_time
+    /// Whether the job is worth sending if its reply would come at `then`.
+    pub fn can_answer_by(&self, then: Instant) -> bool {
+        self.deadline.apply_by != ApplyBy::CallerTimeout
+            || (then < self.deadline.wait_until && self.responder.is_awaited())
     }
 
     pub fn weight(&self) -> usize {
@@ -74,12 +79,14 @@ impl Queue {
     }
 
     /// A full queue first drops its expired jobs. If it is still full, the caller gets `QueueFull`.
-    pub fn push(&mut self, job: Job, waiters: &Waiters) {
+    pub fn push(&mut self, job: Job) {
         while self.charges >= MAX_QUEUED_CHARGES {
-            if self.jobs.front().is_some_and(|oldest| oldest.can_answer_by(Instant::now(), waiters)) {
-                return waiters.answer(job.waiter, Err(StoreError::QueueFull));
+            if self.jobs.front().is_some_and(|oldest| oldest.can_answer_by(Instant::now())) {
+                return job.responder.not_applied(StoreError::QueueFull);
             }
-            self.pop();
+            if let Some(expired) = self.pop() {
+                expired.responder.not_applied(StoreError::Timeout);
+            }
         }
         self.charges += job.weight();
         self.jobs.push_back(job);

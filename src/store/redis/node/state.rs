@@ -73,17 +73,17 @@ impl Node {
 
     pub fn submit(&self, job: Job) {
         if let Breaker::Open(error, _) = *self.breaker.borrow() {
-            return self.refuse(&job, error);
+            return self.refuse(job, error);
         }
-        self.queue.borrow_mut().push(job, &self.context.waiters);
+        self.queue.borrow_mut().push(job);
         if let Some(waker) = self.idle_pipelines.take() {
             waker.wake();
         }
     }
 
-    pub(super) fn refuse(&self, job: &Job, error: StoreError) {
+    pub(super) fn refuse(&self, job: Job, error: StoreError) {
         self.failed_key.set(self.failed_key.take().or_else(|| job.first_key().map(Key::detached)));
-        self.context.waiters.answer(job.waiter, Err(error));
+        job.responder.not_applied(error);
     }
 
     pub(super) fn take_failed_key(&self) -> Option<Key> {
@@ -135,7 +135,7 @@ impl Node {
         }
         self.breaker.replace(Breaker::Open(failure.store_error(), Outage::begin(self.health.clone(), failure)));
         for job in self.queue.borrow_mut().take_all() {
-            self.refuse(&job, failure.store_error());
+            self.refuse(job, failure.store_error());
         }
         self.report_queue();
         self.context.refresh_topology.notify_one();

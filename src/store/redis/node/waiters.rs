@@ -1,13 +1,16 @@
-//! Tracks the callers that wait for Redis. Waiting allocates nothing, and one timer serves all their deadlines.
+//! Tracks the callers that wait for Redis, and what became of their decisions. Waiting allocates nothing, and one
+//! timer serves all their deadlines.
 
 use std::cell::{Cell, RefCell};
+use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use tokio::sync::Notify;
 
 use crate::bucket::Outcome;
-use crate::store::StoreError;
+use crate::store::{ApplyBy, Deadline, Fate, StoreError};
 
 /// One thread's waiting callers, each in a reusable slot.
 #[derive(Default)]
@@ -20,35 +23,146 @@ pub struct Waiters {
     due_sooner: Notify,
 }
 
-/// Identifies a caller. The serial number keeps a late reply from reaching the slot's next caller.
-#[derive(Clone, Copy)]
-pub struct WaiterId {
-    slot: usize,
+/// Where a caller's result is left for it. A free slot has the serial number 0.
+#[derive(Default)]
+struct WaiterSlot {
     serial: u64,
-}
-
-/// Where a caller's result is left for it.
-enum WaiterSlot {
-    Free,
-    Waiting { serial: u64, until: Instant, waker: Option<Waker> },
-    Answered(Result<Outcome, StoreError>),
+    /// The caller's deadline, until the caller has been answered.
+    until: Option<Instant>,
+    waker: Option<Waker>,
+    result: Option<Result<Outcome, StoreError>>,
+    /// What a caller that has got an error is told. It is `None` while the decision may yet be applied.
+    fate: Option<Fate>,
 }
 
 impl WaiterSlot {
-    fn is_waiting_for(&self, waiter: WaiterId) -> bool {
-        matches!(self, WaiterSlot::Waiting { serial, .. } if *serial == waiter.serial)
+    fn answer(&mut self, result: Result<Outcome, StoreError>) {
+        if self.until.take().is_some() {
+            self.result = Some(result);
+        }
+        self.wake();
     }
 
-    fn answer(&mut self, result: Result<Outcome, StoreError>) {
-        if let WaiterSlot::Waiting { waker: Some(waker), .. } = std::mem::replace(self, WaiterSlot::Answered(result)) {
+    fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
             waker.wake();
         }
     }
 }
 
+/// The future result of a queued decision. Dropping it stops the wait.
+pub struct PendingDecision {
+    waiters: Rc<Waiters>,
+    slot: usize,
+}
+
+impl PendingDecision {
+    /// What became of the decision. Call it only after the future has resolved to an error. It always resolves.
+    pub fn poll_fate(&mut self, context: &mut Context<'_>) -> Poll<Fate> {
+        self.poll_slot(context, |slot| slot.fate.clone())
+    }
+
+    fn poll_slot<T>(&self, context: &Context<'_>, read: impl FnOnce(&mut WaiterSlot) -> Option<T>) -> Poll<T> {
+        let slot = &mut self.waiters.slots.borrow_mut()[self.slot];
+        if let Some(value) = read(slot) {
+            return Poll::Ready(value);
+        }
+        match &mut slot.waker {
+            Some(waker) => waker.clone_from(context.waker()),
+            waker => *waker = Some(context.waker().clone()),
+        }
+        Poll::Pending
+    }
+}
+
+impl Future for PendingDecision {
+    type Output = Result<Outcome, StoreError>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_slot(context, |slot| slot.result.take())
+    }
+}
+
+impl Drop for PendingDecision {
+    fn drop(&mut self) {
+        self.waiters.slots.borrow_mut()[self.slot] = WaiterSlot::default();
+        self.waiters.free.borrow_mut().push(self.slot);
+    }
+}
+
+/// The way to answer one caller. If it is dropped unused, the caller still gets an error and a fate.
+pub struct Responder {
+    waiters: Rc<Waiters>,
+    slot: usize,
+    /// It keeps a late reply from reaching the slot's next caller, and is `None` once the caller has been answered.
+    serial: Option<u64>,
+    /// Whether the decision is still sent after its caller has timed out.
+    outlives_caller: bool,
+    is_in_flight: bool,
+}
+
+impl Responder {
+    pub fn is_awaited(&self) -> bool {
+        self.with_slot(|slot| slot.until.is_some()).unwrap_or(false)
+    }
+
+    /// Records that the decision has been written, or that Redis has turned it away without running it.
+    pub fn set_in_flight(&mut self, is_in_flight: bool) {
+        self.is_in_flight = is_in_flight;
+        let may_be_applied = is_in_flight || self.outlives_caller;
+        self.with_slot(|slot| {
+            slot.fate = (!may_be_applied).then_some(Fate::NotApplied);
+            if slot.until.is_none() {
+                slot.wake();
+            }
+        });
+    }
+
+    pub fn applied(mut self, outcome: Outcome) {
+        self.with_slot(|slot| {
+            if slot.until.is_some() {
+                return slot.answer(Ok(outcome));
+            }
+            slot.fate = Some(Fate::Applied(outcome));
+            slot.wake();
+        });
+        self.serial = None;
+    }
+
+    pub fn not_applied(mut self, error: StoreError) {
+        self.fail(error, Fate::NotApplied);
+    }
+
+    pub fn unknown(mut self, error: StoreError) {
+        self.fail(error, Fate::Unknown);
+    }
+
+    fn fail(&mut self, error: StoreError, fate: Fate) {
+        self.with_slot(|slot| {
+            slot.fate = Some(fate);
+            slot.answer(Err(error));
+        });
+        self.serial = None;
+    }
+
+    fn with_slot<T>(&self, change: impl FnOnce(&mut WaiterSlot) -> T) -> Option<T> {
+        let serial = self.serial?;
+        self.waiters.slots.borrow_mut().get_mut(self.slot).filter(|slot| slot.serial == serial).map(change)
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        if self.serial.is_some() {
+            self.fail(StoreError::Unreachable, if self.is_in_flight { Fate::Unknown } else { Fate::NotApplied });
+        }
+    }
+}
+
 impl Waiters {
-    /// Registers a caller, which holds its slot until [`Waiters::leave`].
-    pub fn enter(&self, until: Instant) -> WaiterId {
+    /// Registers a caller, which holds its slot until it drops the future.
+    pub fn enter(self: &Rc<Self>, deadline: Deadline) -> (PendingDecision, Responder) {
+        let until = deadline.wait_until;
         if self.due.get().is_none_or(|due| until < due) {
             self.due.set(Some(until));
             self.due_sooner.notify_one();
@@ -57,37 +171,15 @@ impl Waiters {
         self.last_serial.set(serial);
         let mut slots = self.slots.borrow_mut();
         let slot = self.free.borrow_mut().pop().unwrap_or_else(|| {
-            slots.push(WaiterSlot::Free);
+            slots.push(WaiterSlot::default());
             slots.len() - 1
         });
-        slots[slot] = WaiterSlot::Waiting { serial, until, waker: None };
-        WaiterId { slot, serial }
-    }
-
-    pub fn leave(&self, waiter: WaiterId) {
-        self.slots.borrow_mut()[waiter.slot] = WaiterSlot::Free;
-        self.free.borrow_mut().push(waiter.slot);
-    }
-
-    pub fn is_waiting(&self, waiter: WaiterId) -> bool {
-        self.slots.borrow().get(waiter.slot).is_some_and(|slot| slot.is_waiting_for(waiter))
-    }
-
-    /// Does nothing if the caller has been answered, or has left.
-    pub fn answer(&self, waiter: WaiterId, result: Result<Outcome, StoreError>) {
-        if let Some(slot) = self.slots.borrow_mut().get_mut(waiter.slot).filter(|slot| slot.is_waiting_for(waiter)) {
-            slot.answer(result);
-        }
-    }
-
-    pub fn poll(&self, waiter: WaiterId, context: &Context<'_>) -> Poll<Result<Outcome, StoreError>> {
-        match &mut self.slots.borrow_mut()[waiter.slot] {
-            WaiterSlot::Answered(result) => return Poll::Ready(std::mem::replace(result, Err(StoreError::Timeout))),
-            WaiterSlot::Waiting { waker: Some(waker), .. } => waker.clone_from(context.waker()),
-            WaiterSlot::Waiting { waker, .. } => *waker = Some(context.waker().clone()),
-            WaiterSlot::Free => {}
-        }
-        Poll::Pending
+        let outlives_caller = deadline.apply_by != ApplyBy::CallerTimeout;
+        let fate = (!outlives_caller).then_some(Fate::NotApplied);
+        slots[slot] = WaiterSlot { serial, until: Some(until), waker: None, result: None, fate };
+        let responder =
+            Responder { waiters: self.clone(), slot, serial: Some(serial), outlives_caller, is_in_flight: false };
+        (PendingDecision { waiters: self.clone(), slot }, responder)
     }
 
     /// Times callers out as their deadlines pass. While Redis is fast, it wakes about once per timeout period.
@@ -110,10 +202,10 @@ impl Waiters {
         let (mut slots, mut free) = (self.slots.borrow_mut(), self.free.borrow_mut());
         let mut due: Option<Instant> = None;
         for slot in slots.iter_mut() {
-            match *slot {
-                WaiterSlot::Waiting { until, .. } if until <= now => slot.answer(Err(StoreError::Timeout)),
-                WaiterSlot::Waiting { until, .. } => due = Some(due.map_or(until, |due| due.min(until))),
-                _ => {}
+            match slot.until {
+                Some(until) if until <= now => slot.answer(Err(StoreError::Timeout)),
+                Some(until) => due = Some(due.map_or(until, |due| due.min(until))),
+                None => {}
             }
         }
         self.due.set(due);
@@ -126,35 +218,4 @@ impl Waiters {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    fn poll(waiters: &Waiters, waiter: WaiterId) -> Poll<Result<Outcome, StoreError>> {
-        waiters.poll(waiter, &Context::from_waker(Waker::noop()))
-    }
-
-    #[test]
-    fn a_late_reply_does_not_reach_the_slots_next_caller() {
-        let (waiters, now) = (Waiters::default(), Instant::now());
-        let first = waiters.enter(now);
-        waiters.leave(first);
-        waiters.expire(now);
-        waiters.answer(first, Ok(Outcome::default()));
-        let second = waiters.enter(now);
-        waiters.answer(first, Ok(Outcome::default()));
-        assert_eq!((second.slot, poll(&waiters, second)), (first.slot, Poll::Pending));
-    }
-
-    #[test]
-    fn only_callers_past_their_deadline_expire() {
-        let (waiters, now) = (Waiters::default(), Instant::now());
-        let later = now + Duration::from_millis(5);
-        let (long, short) = (waiters.enter(later), waiters.enter(now));
-        assert_eq!(waiters.due.get(), Some(now));
-        waiters.expire(now);
-        assert_eq!(poll(&waiters, short), Poll::Ready(Err(StoreError::Timeout)));
-        assert_eq!((poll(&waiters, long), waiters.due.get()), (Poll::Pending, Some(later)));
-    }
-}
+mod tests;

@@ -6,6 +6,7 @@ use crate::store::redis::settings::Address;
 /// Error replies that any write to the node would get.
 const NODE_WIDE: [&str; 9] =
     ["OOM", "READONLY", "LOADING", "BUSY", "CLUSTERDOWN", "NOAUTH", "MASTERDOWN", "MISCONF", "NOREPLICAS"];
+const UNEXPECTED: &str = "unexpected reply to";
 const MAX_TEXT: usize = 240;
 
 /// Why a command or an attempt to connect failed.
@@ -38,7 +39,7 @@ impl RedisError {
     }
 
     pub fn unexpected(command: &str) -> RedisError {
-        Self::Reply(format!("unexpected reply to {command}"))
+        Self::Reply(format!("{UNEXPECTED} {command}"))
     }
 
     pub fn store_error(&self) -> StoreError {
@@ -51,6 +52,14 @@ impl RedisError {
     /// Redis 6 puts the code of an error within a script in the middle of the text.
     pub fn has_code(&self, code: &str) -> bool {
         matches!(self, Self::Reply(text) if text.split(' ').any(|word| word.trim_start_matches('-') == code))
+    }
+
+    /// Whether the command is known to have changed nothing. A proxy's own error may follow a command that ran.
+    pub fn wrote_nothing(&self, is_proxy: bool) -> bool {
+        let Self::Reply(text) = self else { return false };
+        let is_refusal =
+            || NODE_WIDE.iter().chain(&["NOPERM"]).any(|code| self.has_code(code)) || text == "no upstream host";
+        !text.starts_with(UNEXPECTED) && (!is_proxy || is_refusal())
     }
 
     pub fn is_node_wide(&self) -> bool {

@@ -3,9 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::mem::discriminant;
-use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -13,8 +11,8 @@ use futures_util::future::join;
 use tokio::task::spawn_local;
 
 use super::routes::Routes;
-use crate::bucket::{Decision, Key, Outcome};
-use crate::store::redis::node::{Job, Node, NodeOwner, Queue, ThreadContext, WaiterId, start_node};
+use crate::bucket::{Decision, Key};
+use crate::store::redis::node::{Job, Node, NodeOwner, PendingDecision, Queue, ThreadContext, start_node};
 use crate::store::redis::protocol::{Command, Redirect, RedisError, Topology, Value};
 use crate::store::redis::settings::{Address, Deployment, RedisType};
 use crate::store::{Deadline, StoreError};
@@ -36,26 +34,6 @@ pub struct Router {
     unrouted: RefCell<Queue>,
     /// Why there is no topology, once the first attempt to get one has failed.
     discovery_error: Cell<Option<StoreError>>,
-}
-
-/// The future result of a queued decision. Dropping it stops the wait.
-pub struct PendingDecision {
-    router: Rc<Router>,
-    waiter: WaiterId,
-}
-
-impl Future for PendingDecision {
-    type Output = Result<Outcome, StoreError>;
-
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.router.context.waiters.poll(self.waiter, context)
-    }
-}
-
-impl Drop for PendingDecision {
-    fn drop(&mut self) {
-        self.router.context.waiters.leave(self.waiter);
-    }
 }
 
 impl Router {
@@ -80,17 +58,17 @@ impl Router {
     }
 
     pub fn decide(self: &Rc<Self>, decision: Rc<Decision>, deadline: Deadline) -> PendingDecision {
-        let waiter = self.context.waiters.enter(deadline.wait_until);
-        self.submit(Job::new(decision, deadline, waiter));
-        PendingDecision { router: self.clone(), waiter }
+        let (pending, responder) = self.context.waiters.enter(deadline);
+        self.submit(Job::new(decision, deadline, responder));
+        pending
     }
 
     fn submit(&self, mut job: Job) {
-        let (routes, waiters) = (self.routes.borrow(), &self.context.waiters);
+        let routes = self.routes.borrow();
         if let Routes::Unknown = *routes {
             return match self.discovery_error.get() {
-                Some(error) => waiters.answer(job.waiter, Err(error)),
-                None => self.unrouted.borrow_mut().push(job, waiters),
+                Some(error) => job.responder.not_applied(error),
+                None => self.unrouted.borrow_mut().push(job),
             };
         }
         match routes.common_partition(&job.decision).and_then(|partition| Some((partition, routes.node(partition)?))) {
@@ -98,7 +76,7 @@ impl Router {
                 (job.partition, job.asking) = (partition, false);
                 node.submit(job);
             }
-            None => waiters.answer(job.waiter, Err(StoreError::Unreachable)),
+            None => job.responder.not_applied(StoreError::Unreachable),
         }
     }
 
@@ -233,16 +211,16 @@ impl NodeOwner for Router {
     }
 
     fn resend(self: Rc<Self>, redirect: &Redirect, from: &Rc<Node>, mut jobs: Vec<Job>) {
-        jobs.retain_mut(|job| {
+        for job in &mut jobs {
+            job.responder.set_in_flight(false);
             job.redirects += 1;
             job.alone |= *redirect == Redirect::TryAgain;
             job.with_source |= *redirect == Redirect::NoScript;
             job.asking = matches!(redirect, Redirect::Ask(_)) || job.asking && *redirect == Redirect::NoScript;
-            if job.redirects > MAX_REDIRECTS {
-                self.context.waiters.answer(job.waiter, Err(StoreError::ErrorReply));
-            }
-            job.redirects <= MAX_REDIRECTS
-        });
+        }
+        for job in jobs.extract_if(.., |job| job.redirects > MAX_REDIRECTS) {
+            job.responder.not_applied(StoreError::ErrorReply);
+        }
         let ask_target = self.follow(redirect).unwrap_or_else(|| from.clone());
         let redirects = jobs.iter().map(|job| job.redirects).min().unwrap_or(0);
         if redirects == IMMEDIATE_REDIRECTS + 2 {
