@@ -6,6 +6,7 @@ pub mod table;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
@@ -50,7 +51,12 @@ pub fn run<Bench: clap::Args>(bench: fn(Bench) -> anyhow::Result<ExitCode>) -> E
     // It fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 
-    let command = parse(with_command(std::env::args_os())).unwrap_or_else(|error| error.exit());
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let ignored_arguments = drop_if_started_as_ratelimit(&mut arguments);
+    let mut command = parse(with_command(arguments)).unwrap_or_else(|error| error.exit());
+    if let Command::Serve(settings) = &mut command {
+        settings.ignored_arguments = ignored_arguments;
+    }
     command.run(bench).unwrap_or_else(|error| {
         if is_closed_pipe(&error) {
             return ExitCode::from(CLOSED_PIPE);
@@ -92,10 +98,19 @@ fn parse<Bench: clap::Args>(arguments: Vec<OsString>) -> Result<Command<Bench>, 
     }
 }
 
+/// envoyproxy/ratelimit reads no arguments, so manifests pass it any. Its name is the program's under Kubernetes'
+/// `command`, and the first argument under Compose's. Returns how many other arguments were dropped.
+fn drop_if_started_as_ratelimit(arguments: &mut Vec<OsString>) -> usize {
+    let is_name = |argument: &OsString| {
+        Path::new(argument).ends_with("ratelimit") && !argument.as_encoded_bytes().starts_with(b"-")
+    };
+    let names = arguments.iter().take(2).rposition(is_name);
+    names.map_or(0, |last_name| arguments.drain(1..).count() - last_name)
+}
+
 /// Inserts `serve` where no command is named. Were the settings top-level arguments instead, a variable that only
 /// the service reads could fail every other command.
-fn with_command(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
-    let mut arguments: Vec<_> = arguments.collect();
+fn with_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let is_setting = |first: &str| first.starts_with('-') && !["-h", "--help", "-V", "--version"].contains(&first);
     if arguments.get(1).is_none_or(|first| is_setting(&first.to_string_lossy())) {
         arguments.insert(arguments.len().min(1), "serve".into());

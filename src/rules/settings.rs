@@ -28,6 +28,10 @@ pub struct RuleSettings {
     #[arg(long, env = "RUNTIME_WATCH_ROOT", bool_default = true)]
     pub runtime_watch_root: bool,
 
+    /// Start even if there are no rules yet
+    #[arg(long, env = "FORCE_START_WITHOUT_INITIAL_CONFIG", bool_default = false)]
+    pub force_start_without_initial_config: bool,
+
     /// Let several files add rules to one domain
     #[arg(long, env = "MERGE_DOMAIN_CONFIG", bool_default = false)]
     pub merge_domain_config: bool,
@@ -49,6 +53,7 @@ impl Default for RuleSettings {
             runtime_subdirectory: None,
             runtime_appdirectory: None,
             runtime_watch_root: true,
+            force_start_without_initial_config: false,
             merge_domain_config: false,
             cache_key_prefix: String::new(),
             use_calendar_month_rate_limit: false,

@@ -47,6 +47,9 @@ struct ServerState {
 /// Serves until a signal ends it.
 pub fn run(settings: Settings) -> anyhow::Result<()> {
     log::start(&settings.log);
+    if let count @ 1.. = settings.ignored_arguments {
+        tracing::warn!(count, "started as ratelimit, so arguments are ignored; start it as tidegate to use them");
+    }
     raise_open_file_limit();
 
     let stores = Stores::from_settings(&settings.store)?;

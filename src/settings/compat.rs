@@ -61,10 +61,8 @@ pub const VARIABLES: &[(&str, Effect)] = &[
         },
     ),
     ("RUNTIME_IGNOREDOTFILES", Effect::Ignored("hidden files are always skipped")),
-    (
-        "FORCE_START_WITHOUT_INITIAL_CONFIG HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED",
-        Effect::Ignored("the service listens only once its rules have loaded"),
-    ),
+    ("FORCE_START_WITHOUT_INITIAL_CONFIG", Effect::Honoured),
+    ("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED", Effect::Ignored("the service listens only once its rules have loaded")),
     ("CONFIG_GRPC_XDS_* XDS_CLIENT_*", Effect::Ignored("rules come from files")),
     ("MEMCACHE_*", Effect::Ignored("buckets live in Redis or in memory")),
     (

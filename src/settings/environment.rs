@@ -7,11 +7,26 @@ use clap::error::{ContextKind, ContextValue};
 /// envoyproxy/ratelimit gives these a meaning when they are empty: every interface, and no folder.
 const MEANINGFUL_WHEN_EMPTY: [&str; 3] = ["HOST", "GRPC_HOST", "RUNTIME_APPDIRECTORY"];
 
-/// Templates leave variables empty, and Kubernetes sets `NAME_PORT=tcp://…` for every Service in the namespace.
+/// Templates leave variables empty.
 fn is_unset(name: &OsStr, value: &OsStr) -> bool {
     let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-    let is_service_link = name.ends_with("_PORT") && (value.starts_with("tcp://") || value.starts_with("udp://"));
-    is_service_link || (value.is_empty() && !MEANINGFUL_WHEN_EMPTY.contains(&&*name))
+    is_service_link(&name, &value) || (value.is_empty() && !MEANINGFUL_WHEN_EMPTY.contains(&&*name))
+}
+
+/// Whether Kubernetes set this variable for a Service in the namespace, whose name may start like a setting's.
+fn is_service_link(name: &str, value: &str) -> bool {
+    let is_port = |text: &str| text.parse::<u16>().is_ok();
+    let is_protocol = |text: &str| ["TCP", "UDP", "SCTP"].iter().any(|protocol| protocol.eq_ignore_ascii_case(text));
+    match name.split('_').collect::<Vec<_>>()[..] {
+        [.., "SERVICE", "HOST"] => true,
+        [.., "PORT", port, protocol] | [.., "PORT", port, protocol, "PROTO" | "PORT" | "ADDR"]
+            if is_port(port) && is_protocol(protocol) =>
+        {
+            true
+        }
+        [.., "PORT"] if value.split_once("://").is_some_and(|(scheme, _)| is_protocol(scheme)) => true,
+        _ => name.contains("_SERVICE_PORT") && is_port(value),
+    }
 }
 
 /// The variables that count as set.

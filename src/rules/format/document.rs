@@ -16,7 +16,7 @@ const BACKUP_EXTENSIONS: &str =
     "bak backup old orig rej save swp swo tmp dpkg-old dpkg-new dpkg-dist rpmnew rpmsave rpmorig";
 
 /// The bytes of one rule file, and the path that messages show for it.
-#[derive(Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct FileContent {
     pub path: PathBuf,
     pub bytes: Vec<u8>,

@@ -40,6 +40,17 @@ struct FilePath {
     actual: PathBuf,
 }
 
+impl Snapshot {
+    /// Whether the file at `path` is another one than it was in `earlier`.
+    pub fn has_replaced(&self, earlier: &Snapshot, path: &Path) -> bool {
+        let inode = |snapshot: &Snapshot| {
+            let (_, version) = snapshot.0.as_ref().ok()?.iter().find(|(file, _)| file.shown == path)?;
+            version.map(|(inode, ..)| inode)
+        };
+        inode(self).zip(inode(earlier)).is_some_and(|(now, before)| now != before)
+    }
+}
+
 impl Location {
     pub fn new(settings: &RuleSettings) -> Location {
         let parts = [&settings.runtime_root, &settings.runtime_subdirectory, &settings.runtime_appdirectory]
@@ -78,6 +89,11 @@ impl Location {
             return Err(LoadError::one(Origin::whole(&self.path), "the folder has no rule files", hint));
         }
         files.into_iter().map(read_one).collect()
+    }
+
+    /// Whether the folder is empty or missing.
+    pub fn has_no_files(&self) -> bool {
+        self.list().map_or_else(|_| self.path.try_exists().is_ok_and(|exists| !exists), |files| files.is_empty())
     }
 
     pub fn snapshot(&self) -> Snapshot {

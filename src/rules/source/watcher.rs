@@ -1,9 +1,10 @@
 //! Watches the rule files on a thread of its own, and publishes a new rule set when they change.
 
-use std::hash::BuildHasher;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
@@ -15,24 +16,35 @@ use crate::rules::{Capabilities, LiveRules, LoadError, Origin, RuleSet, RuleSett
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Files are read once they have not changed for this long.
 const DEBOUNCE: Duration = Duration::from_millis(150);
+/// How long a reload waits for all the files to be still at once, so that an edit of several applies as a whole.
+const MAX_WAIT: Duration = Duration::from_secs(1);
 
 impl LiveRules {
     /// Loads the rule files, and watches them until the last clone is dropped.
     pub fn watch(settings: &RuleSettings, capabilities: Capabilities) -> Result<LiveRules, LoadError> {
-        let location = Location::new(settings);
-        let snapshot = location.snapshot();
-        let files = location.read()?;
-        let live = LiveRules::pending(settings);
-        live.publish(RuleSet::from_files(&files, settings, capabilities, Manifests::Refuse)?);
-        let (origin, content_hash) = (Origin::whole(&location.path), Some(hash(&files)));
-        let watcher = FileWatcher {
+        let (location, live) = (Location::new(settings), LiveRules::pending(settings));
+        let mut watcher = FileWatcher {
             live: live.clone(),
             settings: settings.clone(),
             capabilities,
+            snapshot: location.snapshot(),
             location,
-            snapshot,
-            content_hash,
+            files: Vec::new(),
+            read_error: None,
+            unfinished: BTreeSet::new(),
         };
+        match watcher.location.read() {
+            Err(error) if settings.force_start_without_initial_config && watcher.location.has_no_files() => {
+                tracing::warn!(%error, "starting with no limits, until there are rule files");
+                live.publish(RuleSet::empty(settings));
+                live.report_failure(error.to_string());
+            }
+            files => {
+                watcher.files = files?;
+                live.publish(watcher.compile()?);
+            }
+        }
+        let origin = Origin::whole(&watcher.location.path);
         thread::Builder::new().name("rules".into()).spawn(move || watcher.run()).map_err(|error| {
             LoadError::one(origin, format!("cannot be watched: {error}"), "raise the limit on threads")
         })?;
@@ -46,16 +58,21 @@ struct FileWatcher {
     settings: RuleSettings,
     capabilities: Capabilities,
     location: Location,
-    /// The files' metadata when they were last read.
+    /// The files' metadata when they were last read while all were still.
     snapshot: Snapshot,
-    /// The hash of the files last read, whether or not they loaded.
-    content_hash: Option<u64>,
+    /// The files last read, whether or not they loaded.
+    files: Vec<FileContent>,
+    /// Why the files could not be read since then.
+    read_error: Option<LoadError>,
+    /// The files that have been logged as changing all the time.
+    unfinished: BTreeSet<PathBuf>,
 }
 
 impl FileWatcher {
     fn run(mut self) {
         let (wake, woken) = mpsc::sync_channel(1);
         let mut subscription = self.subscribe(wake.clone());
+        let mut waiting_since = None;
         loop {
             let by_event = woken.recv_timeout(POLL_INTERVAL).is_ok();
             if self.live.is_last_handle() {
@@ -63,22 +80,62 @@ impl FileWatcher {
             }
             self.live.free_retired();
             let snapshot = self.location.snapshot();
-            // The pause also keeps a busy file in the same folder from spinning this loop.
-            if by_event || snapshot != self.snapshot {
-                thread::sleep(DEBOUNCE);
-            }
-            if snapshot == self.snapshot || snapshot != self.location.snapshot() {
+            if snapshot == self.snapshot {
+                waiting_since = None;
+                // The pause keeps a busy file that holds no rules from spinning this loop.
+                thread::sleep(if by_event { DEBOUNCE } else { Duration::ZERO });
                 continue;
             }
-            let files = self.location.read();
-            if snapshot == self.location.snapshot() {
-                self.snapshot = snapshot;
+            let is_overdue = waiting_since.get_or_insert_with(Instant::now).elapsed() >= MAX_WAIT;
+            let files = self.read_if_still(snapshot).or_else(|| is_overdue.then(|| self.read_finished())?);
+            if let Some(files) = files {
+                waiting_since = None;
                 self.reload(files);
                 // The folder may have been replaced, which ends its watch.
                 drop(subscription);
                 subscription = self.subscribe(wake.clone());
             }
         }
+    }
+
+    /// Reads the files, unless one of them changes during the debounce or the reading.
+    fn read_if_still(&mut self, snapshot: Snapshot) -> Option<Result<Vec<FileContent>, LoadError>> {
+        thread::sleep(DEBOUNCE);
+        let is_still = || snapshot == self.location.snapshot();
+        let files = is_still().then(|| self.location.read()).filter(|_| is_still())?;
+        self.snapshot = snapshot;
+        self.unfinished.clear();
+        Some(files)
+    }
+
+    /// Reads a folder that is never still. A file counts as finished if two readings agree, or if it was renamed into
+    /// place between them. Any other file may be half written, so its earlier content stays.
+    fn read_finished(&mut self) -> Option<Result<Vec<FileContent>, LoadError>> {
+        let (before, first) = (self.location.snapshot(), self.location.read());
+        thread::sleep(DEBOUNCE);
+        let (after, second) = (self.location.snapshot(), self.location.read());
+        let by_path = |files: Vec<FileContent>| files.into_iter().map(|file| (file.path, file.bytes)).collect();
+        let (first, mut second): (BTreeMap<_, _>, BTreeMap<_, _>) = match (first, second) {
+            (Ok(first), Ok(second)) => (by_path(first), by_path(second)),
+            (Err(first), Err(second)) if first == second => return Some(Err(second)),
+            _ => return None,
+        };
+        let paths: BTreeSet<_> = first.keys().chain(second.keys()).cloned().collect();
+        let (mut files, mut unfinished) = (Vec::new(), BTreeSet::new());
+        for path in paths {
+            let is_finished = first.get(&path) == second.get(&path) || after.has_replaced(&before, &path);
+            if let Some(bytes) = second.remove(&path).filter(|_| is_finished) {
+                files.push(FileContent { path, bytes });
+                continue;
+            }
+            if !self.unfinished.contains(&path) {
+                tracing::warn!(file = %path.display(), "this file keeps changing, so its edits wait until it is still");
+            }
+            files.extend(self.files.iter().find(|file| file.path == path).cloned());
+            unfinished.insert(path);
+        }
+        self.unfinished = unfinished;
+        (!files.is_empty()).then_some(Ok(files))
     }
 
     /// Events only make a reload happen sooner, so failing to subscribe is not an error.
@@ -95,13 +152,17 @@ impl FileWatcher {
     }
 
     fn reload(&mut self, files: Result<Vec<FileContent>, LoadError>) {
-        let content_hash = files.as_deref().ok().map(hash);
-        if content_hash.is_some() && content_hash == self.content_hash {
-            return;
-        }
-        self.content_hash = content_hash;
-        match files.and_then(|files| RuleSet::from_files(&files, &self.settings, self.capabilities, Manifests::Refuse))
-        {
+        let earlier_error = std::mem::replace(&mut self.read_error, files.as_ref().err().cloned());
+        let loaded = match files {
+            Ok(files) if files == self.files && earlier_error.is_none() => return,
+            Err(error) if earlier_error.as_ref() == Some(&error) => return,
+            Ok(files) => {
+                self.files = files;
+                self.compile()
+            }
+            Err(error) => Err(error),
+        };
+        match loaded {
             Ok(rules) => self.live.publish(rules),
             Err(error) => {
                 let error = error.to_string();
@@ -110,8 +171,8 @@ impl FileWatcher {
             }
         }
     }
-}
 
-fn hash(files: &[FileContent]) -> u64 {
-    foldhash::quality::FixedState::default().hash_one(files)
+    fn compile(&self) -> Result<RuleSet, LoadError> {
+        RuleSet::from_files(&self.files, &self.settings, self.capabilities, Manifests::Refuse)
+    }
 }

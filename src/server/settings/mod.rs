@@ -38,6 +38,9 @@ pub struct Settings {
     pub log: LogSettings,
     #[command(flatten)]
     pub telemetry: TelemetrySettings,
+    /// How many arguments were dropped because the program was started as `ratelimit`.
+    #[arg(skip)]
+    pub ignored_arguments: usize,
 }
 
 // The ports, threads, connection limits and shutdown times.

@@ -1,6 +1,7 @@
 //! Rule files through the built binary: finding them, reloading them, and the commands that read them.
 
 mod commands;
+mod deployments;
 mod documented;
 mod layouts;
 mod recorded;

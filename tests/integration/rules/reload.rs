@@ -62,6 +62,45 @@ fn an_edit_in_place_and_a_rename_apply_to_a_file_and_to_a_folder() {
     }
 }
 
+/// Runs `test` while `rewrite` is called every 50 ms, with the number of calls so far.
+fn while_rewriting(rewrite: impl Fn(u64) + Sync, test: impl FnOnce() + Send) {
+    thread::scope(|scope| {
+        let test = scope.spawn(test);
+        for round in (0..).take_while(|_| !test.is_finished()) {
+            rewrite(round);
+            thread::sleep(Duration::from_millis(50));
+        }
+    });
+}
+
+#[test]
+fn a_file_that_is_rewritten_all_the_time_holds_back_no_other_edit() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = write(folder.path(), "api.yaml", &rule_file("api", 1));
+    let busy = write(folder.path(), "busy.yaml", &rule_file("busy", 0));
+    let server = Tidegate::with_rules_at(folder.path()).start();
+    while_rewriting(
+        |round| fs::write(&busy, rule_file("busy", round)).unwrap(),
+        || {
+            fs::write(&file, rule_file("api", 2)).unwrap();
+            await_version(&server, 2);
+            assert_eq!(server.grpc().check("busy", "tenant=a").remaining(), 999);
+            server.wait_for_log("this file keeps changing");
+        },
+    );
+}
+
+#[test]
+fn a_file_that_is_rewritten_all_the_time_applies_if_it_repeats_itself_or_is_renamed_into_place() {
+    let builder = Tidegate::with_rules(&rule_file("api", 1));
+    let server = builder.start();
+    while_rewriting(|_| fs::write(builder.rule_file(), rule_file("api", 2)).unwrap(), || await_version(&server, 2));
+    while_rewriting(
+        |round| builder.write_rules(&rule_file("api", 3 + round)),
+        || eventually("a renamed file applies", || version(&server) > 2),
+    );
+}
+
 #[test]
 fn a_configmap_swap_applies_each_time() {
     let mount = tempfile::tempdir().unwrap();
