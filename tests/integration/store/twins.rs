@@ -19,22 +19,27 @@ pub const DAY: i64 = 86_400 * SECOND;
 /// 2027-01-02T00:00:00Z
 pub const START: i64 = 1_798_848_000 * SECOND;
 
-/// Stands in for `redis.call`: the time is ARGV[2], and if ARGV[3] says so keys expire on that clock.
+/// Stands in for `redis.call`: the last two arguments are the time, and whether keys expire on that clock.
 const INJECTED_CLOCK: &str = "
-local function injected(name, ...)
-  local now = tonumber(ARGV[2])
+local expiring = table.remove(ARGV) == 'true'
+local now = tonumber(table.remove(ARGV))
+local function injected(run, name, ...)
   if name == 'TIME' then return { (now - now % 1e6) / 1e6, now % 1e6 } end
   if name == 'PSETEX' then
     local key, millis, value = ...
     redis.call('HSET', 'expiries', key, string.format('%d', now + millis * 1e3))
     return redis.call(name, key, millis + 3600000, value)
   end
-  local values = redis.call(name, ...)
+  local values = run(name, ...)
   for i, key in ipairs({ ... }) do
-    if values[i] and ARGV[3] == 'true' and now >= tonumber(redis.call('HGET', 'expiries', key)) then values[i] = false end
+    if values[i] and expiring and now >= tonumber(redis.call('HGET', 'expiries', key)) then values[i] = false end
   end
   return values
 end
+local redis = {
+  call = function(...) return injected(redis.call, ...) end,
+  pcall = function(...) return injected(redis.pcall, ...) end,
+}
 ";
 
 pub struct Twins {
@@ -52,8 +57,7 @@ impl Twins {
         let server = RedisServer::start();
         let runtime = LocalRuntime::new().unwrap();
         let redis = runtime.block_on(async { Redis::from_url(&server.url()).unwrap().connect(None) });
-        assert_eq!(SOURCE.matches("= redis.call,").count(), 1);
-        let source = format!("{INJECTED_CLOCK}{}", SOURCE.replace("= redis.call,", "= injected,"));
+        let source = format!("{INJECTED_CLOCK}{SOURCE}");
         let sha = server.command(&["SCRIPT", "LOAD", &source]).text().into();
         let twins = Twins { redis, runtime, server, memory: MemoryStore::new(16_000), sha, expiring };
         eventually_some("a connection to Redis", || {

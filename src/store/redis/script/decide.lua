@@ -1,7 +1,9 @@
 -- Decides a batch of requests, in order, at one instant. bucket/state.rs and bucket/step.rs do the same in Rust.
 --
 -- KEYS     the distinct keys of the batch, all in one slot: buckets and idempotency records
--- ARGV[1]  a MessagePack array of integers, written by mod.rs:
+--          With no KEYS, they come first in ARGV, and may be in any slots of this Cluster node.
+-- ARGV     ends with a MessagePack array of integers, written by mod.rs:
+--            1 to write with MSETEX, else 0; the number of reads, and for each the last key that it covers
 --            the number of limits, then for each: stamp, the shape's parameters a and b, ceiling
 --            for each key: the index at which its limit starts, or 0 for a record
 --            for each decision: deadline, number of charges, record's key (0 for none, negated to delete it), and
@@ -18,7 +20,7 @@ local REFILL, WINDOW, SLIDING, LOG, POOL = 1, 2, 3, 4, 5
 local VETO, QUOTA, SHADOW, ALWAYS, UP_TO, LATE = 0, 1, 2, 4, 8, -1
 local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
 local HEADER, ENTRY, MAX_ENTRIES = 28, 16, 10000
--- Offsets in ARGV[1] from a limit's stamp, from a decision's deadline, and from a charge's key.
+-- Offsets in the array from a limit's stamp, from a decision's deadline, and from a charge's key.
 local PARAM_A, PARAM_B, CEILING, CHARGES, RECORD, MODE, MOST_USED, TAKE = 1, 2, 3, 1, 2, 1, 2, 3
 -- A loaded key: tokens in use, `extra`, the usage at which refunds stop, whether to write it back, the bytes of its
 -- log or record, and the index of its limit.
@@ -26,19 +28,26 @@ local USED, EXTRA, LEAST, CHANGED, BYTES, LIMIT = 1, 2, 3, 4, 5, 6
 
 local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
-local keys, args = KEYS, cmsgpack.unpack(ARGV[1])
-local count, damaged, at = #keys, 0, 1 + 4 * args[1]
+local keys, args = KEYS[1] and KEYS or ARGV, cmsgpack.unpack(ARGV[#ARGV])
+local reads = args[2]
+local count, damaged, at = args[2 + reads], 0, 3 + reads + 4 * args[3 + reads]
 
--- Load: bring each bucket up to now. `unpack` takes fewer than 8,000 values.
-local buckets = count > 0 and call('MGET', unpack(keys, 1, count < 4000 and count or 4000))
-for from = 4001, count, 4000 do
-  for i, value in ipairs(call('MGET', unpack(keys, from, math.min(from + 3999, count)))) do
-    buckets[from + i - 1] = value
+-- Load: bring each bucket up to now. Every key is read before any is written, so a moved slot spoils nothing.
+local buckets
+for i = 3, 2 + reads do
+  local before = i > 3 and args[i - 1] or 0
+  local values = redis.pcall('MGET', unpack(keys, before + 1, args[i]))
+  if values.err then return keys == ARGV and { err = 'NOTLOCAL ' .. values.err } or values end
+  if buckets then
+    for j = 1, #values do buckets[before + j] = values[j] end
+  else
+    buckets = values
   end
 end
 
 for k = 1, count do
   local limit = args[at + k]
+  if limit > 0 then limit = limit + reads + 2 end
   local stamp, a, b, ceiling = args[limit] or 0, args[limit + PARAM_A], args[limit + PARAM_B], args[limit + CEILING]
   local shape, value = stamp % 16, buckets[k]
   local used, written, extra, least, changed, log = 0, now, 0, 0, false, false
@@ -203,6 +212,7 @@ end
 
 -- Store: each write sets its expiry. At maxmemory Redis refuses the first PSETEX, so a batch is never half written.
 local millis, expiry
+local groups = args[1] == 1 and {}
 for k = 1, count do
   local bucket = buckets[k]
   if bucket[CHANGED] and bucket[LIMIT] == 0 then
@@ -227,7 +237,24 @@ for k = 1, count do
     local rounded = (lifetime - lifetime % 5e4) / 1e3 + 100
     if rounded ~= millis then millis, expiry = rounded, string.format('%d', rounded) end
     local value = pack('<I4ddd', stamp, used, now, extra)
-    call('PSETEX', keys[k], expiry, log and value .. log or value)
+    if log then value = value .. log end
+    local group = groups and groups[expiry]
+    if group then
+      local size = #group
+      group[size + 1], group[size + 2] = keys[k], value
+    else
+      call('PSETEX', keys[k], expiry, value)
+      if groups then groups[expiry] = {} end
+    end
+  end
+end
+if groups then
+  for group_expiry, group in pairs(groups) do
+    local size = #group
+    group[size + 1], group[size + 2] = 'PX', group_expiry
+    if size > 0 and redis.pcall('MSETEX', size / 2, unpack(group)) ~= 1 then
+      for i = 1, size, 2 do call('PSETEX', group[i], group_expiry, group[i + 1]) end
+    end
   end
 end
 

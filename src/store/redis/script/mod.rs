@@ -11,6 +11,12 @@ use crate::bucket::{Charge, Decision, IdempotencyRecord, Key, Limit, Outcome, Re
 
 pub const SOURCE: &str = include_str!("decide.lua");
 
+/// Takes one key, changes nothing, and answers 1 if [`Variant::msetex`] works on this server for this user, else 0.
+pub const MSETEX_PROBE: &str = "return redis.pcall('MSETEX', '1', KEYS[1], '', 'XX', 'PX', '1') == 0 and 1 or 0";
+/// The code of the error with which a script [across slots](Variant::across_slots) ends if it cannot read a key.
+/// It has written nothing then, so its decisions may be sent again.
+pub const NOT_LOCAL: &str = "NOTLOCAL";
+
 /// Above every time and every usage, and still exact in Lua.
 const UNBOUNDED: i64 = 1 << 53;
 /// A concurrency slot's ID is cut to 48 bits, because it shares a Lua number with the charge's role.
@@ -18,9 +24,26 @@ const SLOT_MASK: u64 = (1 << 48) - 1;
 /// A batch seldom has more limits than this, and searching further back would make a large one quadratic.
 const LIMITS_SEARCHED: usize = 16;
 
-/// Decisions that go to Redis in one run of the script. Their keys must share a slot.
+/// Lua can pass fewer than 8,000 values to one command, and `MSETEX` takes two for each key.
+const KEYS_PER_COMMAND: usize = 3900;
+/// With fewer keys, sorting them by expiry costs more than `MSETEX` saves.
+const MSETEX_FROM_KEYS: usize = 6;
+
+/// How the script reads and writes. Every variant has the same source and decides the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Variant {
+    /// Keys with the same expiry are written by one `MSETEX`. If Redis refuses that, they are written one by one.
+    pub msetex: bool,
+    /// The keys are not declared, and may be in any slots of one Cluster node.
+    pub across_slots: bool,
+}
+
+/// Decisions that go to Redis in one run of the script. In a Cluster their keys must share a slot, unless the variant
+/// is [across slots](Variant::across_slots).
 #[derive(Default)]
 pub struct Batch {
+    /// It may change at any time before [`Batch::finish`].
+    pub variant: Variant,
     keys: Vec<Key>,
     /// Positions in `keys`.
     seen: HashTable<usize>,
@@ -30,8 +53,10 @@ pub struct Batch {
     decisions: Vec<i64>,
 }
 
-/// The keys and the argument for `EVALSHA <sha> <keys.len()> <keys…> <argument>`.
+/// The keys and the argument for `EVALSHA <sha> <declared> <keys…> <argument>`.
 pub struct Invocation {
+    /// The number of keys, or 0 in a script across slots.
+    pub declared: usize,
     pub keys: Vec<Key>,
     pub argument: Bytes,
 }
@@ -64,7 +89,19 @@ impl Batch {
 
     /// Leaves the batch empty, with its buffers kept for the next one.
     pub fn finish(&mut self) -> Invocation {
-        let parts = [&[self.limits.len() as i64], self.limits.as_flattened(), &self.limit_of_key, &self.decisions];
+        // One command with keys of two slots makes Valkey 9.1 fail every later script, until it is restarted.
+        let Variant { msetex, across_slots } = self.variant;
+        let msetex = msetex && !across_slots && (MSETEX_FROM_KEYS..=KEYS_PER_COMMAND).contains(&self.keys.len());
+        let (mut reads, mut last) = (vec![msetex.into(), 0], 0);
+        for slot in self.keys.chunk_by(|a, b| !across_slots || a.tag() == b.tag()) {
+            for keys in slot.chunks(KEYS_PER_COMMAND) {
+                last += keys.len() as i64;
+                reads.push(last);
+                reads[1] += 1;
+            }
+        }
+        let limits = [self.limits.len() as i64];
+        let parts = [&reads[..], &limits, self.limits.as_flattened(), &self.limit_of_key, &self.decisions];
         let count: usize = parts.iter().map(|part| part.len()).sum();
         let mut argument = ByteBuf::with_capacity(32 + 3 * count);
         // Writing to memory cannot fail.
@@ -74,7 +111,8 @@ impl Batch {
         self.limits.clear();
         self.limit_of_key.clear();
         self.decisions.clear();
-        Invocation { keys: self.keys.drain(..).collect(), argument: argument.into_vec().into() }
+        let declared = if across_slots { 0 } else { self.keys.len() };
+        Invocation { declared, keys: self.keys.drain(..).collect(), argument: argument.into_vec().into() }
     }
 
     /// Returns the key's index in `KEYS`, adding it if new. A bucket uses the first limit given for it.
