@@ -17,6 +17,7 @@
 //! | `fleet` | Shares heartbeats, activity and the kill switch between replicas |
 //! | `operate` | Runs an operator's actions, for the admin port and the command line |
 //! | `settings` | Helps the other modules read flags and environment variables |
+//! | `process` | Watches essential tasks, and queues log lines |
 //! | `clock` | Supplies the time |
 
 #[doc(hidden)]
@@ -32,6 +33,7 @@ pub mod fleet;
 #[doc(hidden)]
 pub mod limiter;
 mod operate;
+mod process;
 #[doc(hidden)]
 pub mod rules;
 #[doc(hidden)]

@@ -11,6 +11,7 @@ use super::activity::rows_per_replica;
 use super::keys::{FleetKeys, HeartbeatReply};
 use super::member_count::MemberCount;
 use super::{DomainState, Fleet, HEARTBEAT_PERIOD};
+use crate::process::essential;
 use crate::rules::Domain;
 use crate::store::StoreError;
 use crate::store::redis::{Redis, RedisStore};
@@ -34,7 +35,7 @@ pub(super) async fn start(fleet: Fleet, left: DropGuard) {
     };
     let (regional, global) = tokio::join!(regional, global);
 
-    tokio::task::spawn_local(async move {
+    essential::spawn_local("the heartbeat", async move {
         // Three loops, so that neither Redis can delay the other's heartbeats, or the sampling.
         let sampling = every_period(async || {
             fleet.0.tracker.tick(Instant::now());

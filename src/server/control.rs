@@ -12,13 +12,14 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::listener::{AcceptedSocket, Listener};
+use super::listener::{AcceptedSocket, Listener, PortSharing};
 use super::tls::ServerTls;
 use super::worker::{Protocol, Workers};
 use super::{STORE_WAIT, ServerState, connection};
 use crate::api::admin::Admin;
 use crate::api::http::{Response, text};
 use crate::limiter::Limiter;
+use crate::process::essential;
 use crate::settings::parse::listen_address;
 
 /// This limit and the next apply to the Prometheus port too.
@@ -35,23 +36,24 @@ pub async fn run(state: Arc<ServerState>) -> anyhow::Result<()> {
     let admin = Admin::new(&settings.admin, state.engine.clone(), state.fleet.clone(), limiter.clone());
     // Joining the fleet is a separate task, so that it continues after the timeout.
     let fleet = state.fleet.clone();
-    let joining = timeout(STORE_WAIT, spawn_local(async move { fleet.join().await }));
+    let joining = timeout(STORE_WAIT, essential::spawn_local("joining the fleet", async move { fleet.join().await }));
     let (workers, _) = tokio::join!(Workers::start(&state), joining);
     let workers = workers?;
     if let Some(tls) = &tls {
-        spawn_local(tls.clone().watch_files());
+        essential::spawn_local("the certificate watcher", tls.clone().watch_files());
     }
 
-    state.health.set_serving(true).await;
-    tokio::select! {
-        () = listeners.serve(&state, &workers, tls, admin) => {}
-        () = wait_for_shutdown(&state, &mut signals) => {}
-    }
+    essential::spawn_local("the health status", state.health.start().await);
+    let outcome = tokio::select! {
+        () = listeners.serve(&state, &workers, tls, admin) => Ok(()),
+        () = wait_for_shutdown(&state, &mut signals) => Ok(()),
+        name = essential::failure() => Err(anyhow::anyhow!("{name} has failed")),
+    };
     state.health.end_watches().await;
     state.closing.cancel();
-    let _ = tokio::join!(workers.stop(), timeout(STORE_WAIT, limiter.close()));
+    tokio::join!(workers.stop(), limiter.close());
     state.fleet.leave().await;
-    Ok(())
+    outcome
 }
 
 /// Waits for a signal, then fails health checks for the shutdown delay. Callers learn that a replica is leaving only
@@ -61,7 +63,7 @@ async fn wait_for_shutdown(state: &ServerState, signals: &mut Signals) {
         Shutdown::Delayed => state.settings.server.shutdown_delay,
         Shutdown::Immediate => Duration::ZERO,
     };
-    state.health.set_serving(false).await;
+    state.health.shut_down().await;
     tracing::info!(delay = %humantime::format_duration(delay), "shutting down");
     tokio::select! {
         () = sleep(delay) => {}
@@ -81,25 +83,22 @@ impl Listeners {
     fn bind(state: &ServerState) -> anyhow::Result<Listeners> {
         let settings = &state.settings.server;
         let max_connections = settings.max_connections.get();
+        // Two processes with embedded stores would each admit a whole limit.
+        let sharing = if state.engine.stores().redis().is_some() { PortSharing::Allowed } else { PortSharing::Refused };
+        let tcp = |name, address, max_connections| Listener::tcp(name, address, max_connections, sharing);
         Ok(Listeners {
             grpc: match &settings.grpc_uds {
                 Some(path) => Listener::unix("grpc", path, max_connections)?,
-                None => Listener::tcp(
+                None => tcp(
                     "grpc",
                     listen_address(&settings.grpc_host, settings.grpc_port).context("GRPC_HOST")?,
                     max_connections,
                 )?,
             },
-            http: Listener::tcp(
-                "http",
-                listen_address(&settings.host, settings.port).context("HOST")?,
-                max_connections,
-            )?,
-            admin: Listener::tcp("admin", state.settings.admin.listen_address()?, MAX_ADMIN_CONNECTIONS)?,
+            http: tcp("http", listen_address(&settings.host, settings.port).context("HOST")?, max_connections)?,
+            admin: tcp("admin", state.settings.admin.listen_address()?, MAX_ADMIN_CONNECTIONS)?,
             prometheus: match state.telemetry.prometheus_endpoint() {
-                Some((address, path)) => {
-                    Some((Listener::tcp("prometheus", address, MAX_ADMIN_CONNECTIONS)?, path.into()))
-                }
+                Some((address, path)) => Some((tcp("prometheus", address, MAX_ADMIN_CONNECTIONS)?, path.into())),
                 None => None,
             },
         })

@@ -33,6 +33,13 @@ pub struct Listener {
     warned_at: Option<Instant>,
 }
 
+/// Whether another process of the same user may listen on a port too, as in an overlapping restart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PortSharing {
+    Allowed,
+    Refused,
+}
+
 /// A connection that is not yet registered with a runtime, so that it can move to a worker thread.
 pub struct AcceptedSocket {
     socket: Either<std::net::TcpStream, std::os::unix::net::UnixStream>,
@@ -52,8 +59,21 @@ impl AcceptedSocket {
 }
 
 impl Listener {
-    pub fn tcp(name: &'static str, address: SocketAddr, max_connections: usize) -> anyhow::Result<Listener> {
-        let socket = bind_tcp(address).with_context(|| format!("the {name} listener cannot use {address}"))?;
+    pub fn tcp(
+        name: &'static str,
+        address: SocketAddr,
+        max_connections: usize,
+        sharing: PortSharing,
+    ) -> anyhow::Result<Listener> {
+        // Asked for any free port, the kernel could hand out one that another process shares.
+        let shared = sharing == PortSharing::Allowed && address.port() != 0;
+        let taken = shared && bind_tcp(address, false).is_err();
+        let socket = bind_tcp(address, shared)
+            .and_then(listen)
+            .with_context(|| format!("the {name} listener cannot use {address}"))?;
+        if taken {
+            tracing::warn!(listener = name, %address, "another process listens here too, and gets some of the connections");
+        }
         Ok(Listener::new(name, socket.local_addr()?.to_string(), Either::Left(socket), max_connections))
     }
 
@@ -123,7 +143,7 @@ impl Drop for Listener {
 }
 
 /// As in Go, either wildcard address means both families, or IPv4 alone on a host without IPv6.
-fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+fn bind_tcp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     let open = |address| Socket::new(Domain::for_address(address), Type::STREAM, None).map(|socket| (socket, address));
     let on = |ip: IpAddr| SocketAddr::new(ip, address.port());
     let (socket, address) = if address.ip().is_unspecified() {
@@ -135,8 +155,13 @@ fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
+    socket.set_reuse_port(shared)?;
     socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn listen(socket: Socket) -> io::Result<TcpListener> {
+    socket.set_nonblocking(true)?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
 }

@@ -1,7 +1,8 @@
 //! Logs on stderr, as text or as envoyproxy/ratelimit's JSON.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt;
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal};
 use std::time::SystemTime;
 
 use serde_json::{Map, Value};
@@ -13,6 +14,8 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
+
+use crate::process::stderr::{self, QueuedStderr};
 
 /// The target of the few lines that are shown at every level.
 pub const ALWAYS: &str = "tidegate::always";
@@ -46,7 +49,7 @@ enum LogFormat {
     Json,
 }
 
-pub fn start(settings: &LogSettings) {
+pub fn start(settings: &LogSettings) -> io::Result<()> {
     let level = match settings.log_level {
         LogLevel::Error => LevelFilter::ERROR,
         LogLevel::Warn => LevelFilter::WARN,
@@ -60,12 +63,26 @@ pub fn start(settings: &LogSettings) {
         .with_target("fred", LevelFilter::OFF)
         .with_target("tidegate", level)
         .with_target(ALWAYS, LevelFilter::INFO);
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| QueuedStderr).log_internal_errors(false);
     let lines = match settings.log_format {
-        LogFormat::Text => lines.with_target(false).with_ansi(std::io::stderr().is_terminal()).boxed(),
+        LogFormat::Text => lines.with_target(false).with_ansi(io::stderr().is_terminal()).boxed(),
         LogFormat::Json => lines.event_format(Json).boxed(),
     };
     tracing_subscriber::registry().with(lines).with(filter).init();
+    std::panic::set_hook(Box::new(log_panic));
+    stderr::start()
+}
+
+/// The default hook writes to standard error itself, which can block.
+fn log_panic(panic: &std::panic::PanicHookInfo<'_>) {
+    let backtrace = Some(Backtrace::capture()).filter(|backtrace| backtrace.status() == BacktraceStatus::Captured);
+    tracing::error!(
+        thread = std::thread::current().name(),
+        at = panic.location().map(tracing::field::display),
+        backtrace = backtrace.map(tracing::field::display),
+        "panicked: {}",
+        panic.payload_as_str().unwrap_or("no message")
+    );
 }
 
 /// Formats an event as one JSON object, with envoyproxy/ratelimit's field names.

@@ -9,6 +9,7 @@ mod settings;
 mod tls;
 mod worker;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,13 +24,16 @@ use crate::api::health::HealthStatus;
 use crate::api::http::MetricsEndpoint;
 use crate::fleet::Fleet;
 use crate::limiter::Engine;
+use crate::process::stderr;
 use crate::rules::{Capabilities, LiveRules};
 use crate::settings::{compat, environment};
 use crate::store::Stores;
 use crate::telemetry::Telemetry;
 
-/// How long starting or stopping waits for Redis.
+/// How long starting waits for Redis.
 const STORE_WAIT: Duration = Duration::from_secs(1);
+/// How long exiting waits for the last log lines to be written.
+const LOG_WAIT: Duration = Duration::from_millis(500);
 
 /// What the control thread and the worker threads share.
 struct ServerState {
@@ -44,9 +48,19 @@ struct ServerState {
     closing: CancellationToken,
 }
 
-/// Serves until a signal ends it.
+/// Serves until a signal, or the failure of an essential task, ends it.
 pub fn run(settings: Settings) -> anyhow::Result<()> {
-    log::start(&settings.log);
+    log::start(&settings.log)?;
+    let outcome = catch_unwind(AssertUnwindSafe(|| serve(settings)));
+    let outcome = outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("the control thread has failed")));
+    if !stderr::flush(LOG_WAIT) && outcome.is_err() {
+        // The caller would block as it printed the error.
+        std::process::exit(1);
+    }
+    outcome
+}
+
+fn serve(settings: Settings) -> anyhow::Result<()> {
     if let count @ 1.. = settings.ignored_arguments {
         tracing::warn!(count, "started as ratelimit, so arguments are ignored; start it as tidegate to use them");
     }
@@ -62,7 +76,7 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     }
     let fleet = Fleet::new(engine.clone());
     let telemetry = Telemetry::start(&settings.telemetry, engine.clone(), fleet.clone())?;
-    let health = HealthStatus::default();
+    let health = HealthStatus::new(vec![]);
     let state = Arc::new(ServerState {
         settings,
         engine,

@@ -17,6 +17,7 @@ use crate::api::body::BodyReader;
 use crate::api::grpc::GrpcApi;
 use crate::api::http::HttpApi;
 use crate::limiter::Limiter;
+use crate::process::essential;
 
 /// Which port a connection came from.
 pub enum Protocol {
@@ -67,7 +68,7 @@ impl Workers {
                 }
                 let _ = set_stopped.send(());
             };
-            std::thread::Builder::new().name(format!("worker-{index}")).spawn(work).context("cannot start a thread")?;
+            essential::spawn_thread(&format!("worker-{index}"), work).context("cannot start a thread")?;
             workers.push(Worker {
                 assignments,
                 grpc: ConnectionCount::default(),
@@ -86,7 +87,8 @@ impl Workers {
     /// push Envoy's long-lived connections together.
     pub fn assign(&self, accepted: AcceptedSocket, protocol: Protocol) {
         let is_grpc = matches!(protocol, Protocol::Grpc(_));
-        let loads = self.0.iter().map(|worker| match is_grpc {
+        let alive = self.0.iter().filter(|worker| !worker.assignments.is_closed());
+        let loads = alive.map(|worker| match is_grpc {
             true => (worker, &worker.grpc, &worker.http),
             false => (worker, &worker.http, &worker.grpc),
         });
@@ -142,7 +144,7 @@ async fn work(
         }
     }
     drain(connections, settings.server.shutdown_grace).await;
-    let _ = timeout(STORE_WAIT, limiter.close()).await;
+    limiter.close().await;
 }
 
 async fn serve(assignment: Assignment, state: Arc<ServerState>, grpc: Rc<GrpcApi>, http: Rc<HttpApi>) {

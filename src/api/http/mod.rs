@@ -55,8 +55,10 @@ impl HttpApi {
                 let (body, _permit) = self.body_reader.read(body, 0).await.inspect_err(count_rejection)?;
                 proto_json::answer(&self.limiter, &self.response, &body, &carrier).await
             }
-            "/healthcheck" if self.health.is_serving() => Ok(text(StatusCode::OK, "OK")),
-            "/healthcheck" => Ok(text(StatusCode::INTERNAL_SERVER_ERROR, "shutting down")),
+            "/healthcheck" => Ok(match self.health.problem() {
+                None => text(StatusCode::OK, "OK"),
+                Some(problem) => text(StatusCode::INTERNAL_SERVER_ERROR, problem),
+            }),
             "/metrics" => Ok(self.metrics.respond().await),
             _ => {
                 Err(HttpError::new(StatusCode::NOT_FOUND, "the paths are /v1/check, /json, /healthcheck and /metrics"))

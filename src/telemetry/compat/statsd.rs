@@ -11,6 +11,7 @@ use prometheus::proto::Histogram;
 
 use super::mogrifier::Mogrifier;
 use super::{RESPONSE_TIME, StatDeltas, response_times, sanitize};
+use crate::process::essential;
 use crate::settings::parse::given;
 use crate::telemetry::counts::Counts;
 use crate::telemetry::gatherer::Gatherer;
@@ -56,7 +57,7 @@ impl Statsd {
             outage_log: OutageLog::new("stats to statsd"),
         }));
         let (weak, interval) = (Arc::downgrade(&client), settings.stats_flush_interval);
-        thread::Builder::new().name("statsd".into()).spawn(move || {
+        essential::spawn_thread("statsd", move || {
             loop {
                 thread::sleep(interval);
                 let Some(client) = weak.upgrade() else { return };

@@ -6,6 +6,7 @@ use opentelemetry::KeyValue;
 
 use super::{Instrument, Out, counter};
 use crate::limiter::{BucketOutcome, Rejection};
+use crate::process::stderr;
 use crate::store::StoreError;
 use crate::telemetry::counts::{ByOutcome, Counter, Counts, DomainCounters, MAX_DOMAINS, POLICIES, RowKey, Table};
 use crate::telemetry::hits;
@@ -34,6 +35,9 @@ pub(super) fn requests() -> Vec<Instrument> {
                 let total = s.counts.replica.sum(|row| &row.rejected[cause as usize]);
                 out.observe(total, &[KeyValue::new("cause", cause.name())]);
             }
+        }),
+        counter("dropped_log_lines", "Log lines dropped as standard error was not being read", |_, out| {
+            out.observe(stderr::dropped_lines(), &[]);
         }),
         counter("store_failures", "Calls answered by a failure policy", |s, out| {
             if s.engine.stores().redis().is_none() && s.engine.stores().global_redis().is_none() {

@@ -9,7 +9,7 @@ use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 use super::frames::{GOAWAY, Link, SHOULD_RATE_LIMIT, connect};
 use super::grpc::health;
 use super::service;
-use crate::support::{Call, Signal, eventually, http};
+use crate::support::{Call, RedisServer, Signal, eventually, http};
 
 #[test]
 fn after_sigterm_health_fails_while_calls_are_still_served() {
@@ -94,6 +94,25 @@ fn grpc_is_served_on_a_unix_socket_that_a_killed_process_left() {
     std::fs::write(&path, "precious").unwrap();
     assert_eq!(builder.spawn().wait_for_exit().code(), Some(1));
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "precious");
+}
+
+#[test]
+fn a_second_process_takes_over_the_ports_only_if_the_buckets_are_in_redis() {
+    let embedded = service().fixed_ports();
+    let only = embedded.start();
+    assert_eq!(embedded.spawn().wait_for_exit().code(), Some(1));
+    drop(only);
+
+    let redis = RedisServer::start();
+    let builder = embedded.env("REDIS_URL", redis.url());
+    let old = builder.start();
+    assert_eq!(old.grpc().check("api", "tenant=a").remaining(), 2);
+    let new = builder.start();
+    assert_eq!(new.address("grpc"), old.address("grpc"));
+    assert!(new.logs().contains("another process listens here") && !old.logs().contains("another process"));
+    old.signal(Signal::TERM);
+    assert!(old.wait_for_exit().success());
+    assert_eq!(new.grpc().check("api", "tenant=a").remaining(), 1);
 }
 
 /// Each thread's epoll instance lists the sockets that it serves.

@@ -8,6 +8,7 @@ mod frames;
 mod grpc;
 mod json;
 mod lifecycle;
+mod logs;
 mod reflection;
 mod tls;
 
