@@ -49,6 +49,18 @@ pub fn is_ignored(name: &str) -> bool {
         || BACKUP_EXTENSIONS.split(' ').any(|backup| backup.eq_ignore_ascii_case(extension))
 }
 
+/// Whether a file is named as those of `tidegate test` are.
+pub fn has_test_name(name: &str) -> bool {
+    name.ends_with(".test.yaml") || name.ends_with(".test.yml")
+}
+
+/// Whether a file holds cases for `tidegate test`. The name alone does not decide, since `api.test.yaml` may hold the
+/// rules of a test environment, and skipping those would end their limits unnoticed.
+pub fn is_test_file(name: &str, bytes: &[u8]) -> bool {
+    let opens_tests = |line: &str| line.trim_start_matches('\u{feff}').starts_with("tests:");
+    has_test_name(name) && String::from_utf8_lossy(bytes).lines().any(opens_tests)
+}
+
 /// Collects the domains of all the files of one load, which share one size budget.
 #[derive(Default)]
 struct Loader {
@@ -86,12 +98,16 @@ impl Loader {
         if !files.iter().any(|file| file.value.text().is_some_and(looks_like_rules)) {
             return;
         }
-        for file in files.iter().filter(|file| !is_ignored(&file.name)) {
+        for file in files {
+            let text = file.value.text().unwrap_or_default();
+            if is_ignored(&file.name) || is_test_file(&file.name, text.as_bytes()) {
+                continue;
+            }
             reader.lines = match file.value.value {
                 Value::Scalar(_, Style::Literal) => LineMapping::After(file.value.line),
                 _ => LineMapping::AllOn(file.line),
             };
-            self.read_text(file.value.text().unwrap_or_default(), Manifests::Refuse, reader);
+            self.read_text(text, Manifests::Refuse, reader);
         }
         reader.lines = LineMapping::After(0);
     }
@@ -120,6 +136,10 @@ fn domain(reader: &mut Reader<'_>, document: &Yaml) -> Option<DomainConfig> {
             "tenant_key" => config.tenant_key = reader.string(field),
             "route_key" => config.route_key = reader.string(field),
             "descriptors" => config.descriptors = descriptor::descriptors(reader, field),
+            "tests" => {
+                let hint = "tests go in a file named NAME.test.yaml, with `tests:` at the start of a line";
+                reader.error(field.line, "a rule file cannot have `tests`", hint);
+            }
             _ => Section::File.report_unknown(reader, field),
         }
     }

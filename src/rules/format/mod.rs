@@ -6,4 +6,5 @@ mod limit;
 mod merges;
 mod section;
 
-pub(super) use document::{FileContent, Manifests, is_ignored, read};
+pub use document::has_test_name;
+pub(super) use document::{FileContent, Manifests, is_ignored, is_test_file, read};

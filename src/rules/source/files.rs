@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::rules::format::{FileContent, is_ignored};
+use crate::rules::format::{FileContent, is_ignored, is_test_file};
 use crate::rules::{LoadError, Origin, RuleSettings};
 
 /// The most that all the files together may hold.
@@ -71,6 +71,15 @@ impl Location {
 
     /// Reads the files in the order of their paths. Finding none is an error.
     pub fn read(&self) -> Result<Vec<FileContent>, LoadError> {
+        let files = self.read_all_but_tests()?;
+        if files.is_empty() {
+            let hint = "hidden files, backups and tests (NAME.test.yaml) are not read";
+            return Err(LoadError::one(Origin::whole(&self.path), "the folder has no rule files", hint));
+        }
+        Ok(files)
+    }
+
+    fn read_all_but_tests(&self) -> Result<Vec<FileContent>, LoadError> {
         let mut bytes_left = MAX_BYTES;
         let read_one = |FilePath { shown, actual }| {
             let mut bytes = Vec::new();
@@ -83,17 +92,15 @@ impl Location {
             })?;
             Ok(FileContent { path: shown, bytes })
         };
-        let files = self.list()?;
-        if files.is_empty() {
-            let hint = "hidden and backup files are not read";
-            return Err(LoadError::one(Origin::whole(&self.path), "the folder has no rule files", hint));
-        }
-        files.into_iter().map(read_one).collect()
+        let mut files = self.list()?.into_iter().map(read_one).collect::<Result<Vec<_>, LoadError>>()?;
+        files.retain(|file| !is_test_file(&file.path.to_string_lossy(), &file.bytes));
+        Ok(files)
     }
 
-    /// Whether the folder is empty or missing.
+    /// Whether the folder is missing, or has no rule files.
     pub fn has_no_files(&self) -> bool {
-        self.list().map_or_else(|_| self.path.try_exists().is_ok_and(|exists| !exists), |files| files.is_empty())
+        let is_missing = |_| self.path.try_exists().is_ok_and(|exists| !exists);
+        self.read_all_but_tests().map_or_else(is_missing, |files| files.is_empty())
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -9,12 +9,21 @@ mod watcher;
 use self::files::Location;
 use super::finding::Findings;
 use super::format::{self, FileContent, Manifests};
+use super::model::DomainConfig;
 use super::{Capabilities, LoadError, RuleSet, RuleSettings};
 
 impl RuleSet {
     /// Loads the files once for a command such as `check`, with every capability, and from ConfigMap manifests too.
     pub fn review(settings: &RuleSettings) -> Result<RuleSet, LoadError> {
-        RuleSet::from_files(&Location::new(settings).read()?, settings, Capabilities::ALL, Manifests::Open)
+        RuleSet::review_with(settings, |_| ())
+    }
+
+    /// Like [`RuleSet::review`], but `rewrite` changes each domain before it is compiled.
+    pub fn review_with(settings: &RuleSettings, rewrite: impl Fn(&mut DomainConfig)) -> Result<RuleSet, LoadError> {
+        let mut findings = Findings::default();
+        let mut configs = format::read(&Location::new(settings).read()?, Manifests::Open, &mut findings);
+        configs.iter_mut().for_each(rewrite);
+        RuleSet::compile(configs, settings, Capabilities::ALL, findings)
     }
 
     /// Loads one file's text, with default settings and every capability.

@@ -15,6 +15,7 @@ fn documented_rules() -> Vec<(String, String)> {
     let files = |folder| fs::read_dir(repo_path(folder)).unwrap().map(|entry| entry.unwrap().path());
     let mut found: Vec<_> =
         files("config").map(|path| (path.display().to_string(), fs::read_to_string(path).unwrap())).collect();
+    found.retain(|(path, _)| !tidegate::rules::has_test_name(path));
     for page in
         files("docs").chain(files(".")).filter(|path| path.extension().is_some_and(|extension| extension == "md"))
     {

@@ -66,3 +66,15 @@ fn what_is_too_large_to_be_rules_is_refused() {
         "{output:?}"
     );
 }
+
+#[test]
+fn a_test_file_is_skipped_but_rules_with_such_a_name_are_read() {
+    let folder = tempfile::tempdir().unwrap();
+    write(folder.path(), "a.test.yaml", "domain: a\ntests: []\n");
+    let waiting = Tidegate::with_rules_at(folder.path()).env("FORCE_START_WITHOUT_INITIAL_CONFIG", "true").start();
+    waiting.wait_for_log("starting with no limits");
+
+    write(folder.path(), "a.yaml", &rule_file("a", 1));
+    write(folder.path(), "b.test.yaml", &rule_file("b", 1));
+    assert_eq!(domains(Tidegate::with_rules_at(folder.path())), ["a", "b"]);
+}
