@@ -11,6 +11,7 @@ mod memory;
 mod observers;
 mod output;
 mod overload;
+mod quotas;
 mod row;
 mod rule_files;
 mod rules;
@@ -133,6 +134,7 @@ fn main() -> anyhow::Result<ExitCode> {
     rule_files::run(&bench);
     memory::run(&bench);
     scenarios::run(&bench, "faults", scenarios::catalog::faults());
+    quotas::run(&bench);
     overload::run(&bench);
     scenarios::run(&bench, "regions", scenarios::catalog::regions());
     // Last, since it leaves an engine's threads running in this process.

@@ -1,22 +1,31 @@
-//! Sends decisions to a store, and turns its outcomes into results.
+//! Sends decisions to a store, and remembers the readings that come back.
 
+use std::future::{poll_fn, ready};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_util::future::{FutureExt, LocalBoxFuture};
 use tokio::time::Instant;
 
-use super::fallback::ExhaustedCache;
+use super::outage::OutageState;
 use super::result::ChargeResult;
-use super::tasks::{Tasks, background_deadline};
-use crate::bucket::{Charge, Decision, IdempotencyRecord};
-use crate::store::{ApplyBy, Connections, Deadline, Store, StoreError};
+use super::tasks::background_deadline;
+use crate::bucket::{Charge, Decision, IdempotencyRecord, Outcome};
+use crate::store::{ApplyBy, Connections, Deadline, Fate, Store, StoreError};
 
-/// A store as the limiter uses it. Every reading that passes through is remembered for the fallback.
-#[derive(Clone)]
-pub struct StoreClient {
-    pub store: Rc<dyn Store>,
-    exhausted: Arc<ExhaustedCache>,
-    tasks: Tasks,
+/// A decision that its store did not answer in time.
+pub struct Unanswered {
+    pub error: StoreError,
+    /// It resolves once it is known whether the store applied the decision.
+    pub fate: LocalBoxFuture<'static, Fate>,
+    /// The idempotency record that the decision had.
+    pub record: Option<IdempotencyRecord>,
+}
+
+impl Unanswered {
+    pub fn with_fate(error: StoreError, fate: Fate) -> Unanswered {
+        Unanswered { error, fate: ready(fate).boxed_local(), record: None }
+    }
 }
 
 /// One thread's clients for the regional and the global store.
@@ -28,10 +37,10 @@ pub struct StoreClients {
 }
 
 impl StoreClients {
-    pub fn new(connections: Connections, exhausted: &Arc<ExhaustedCache>, tasks: &Tasks) -> StoreClients {
-        let client = |store| StoreClient { store, exhausted: exhausted.clone(), tasks: tasks.clone() };
+    pub fn new(connections: Connections, outage: &Arc<OutageState>) -> StoreClients {
+        let client = |store, sets_clock| StoreClient { store, outage: outage.clone(), sets_clock };
         let global = connections.global.unwrap_or_else(|| connections.regional.clone());
-        StoreClients { regional: client(connections.regional), global: client(global) }
+        StoreClients { regional: client(connections.regional, true), global: client(global, false) }
     }
 
     pub fn get(&self, global: bool) -> &StoreClient {
@@ -44,36 +53,75 @@ impl StoreClients {
     }
 }
 
+/// A store as the limiter uses it.
+#[derive(Clone)]
+pub struct StoreClient {
+    pub store: Rc<dyn Store>,
+    outage: Arc<OutageState>,
+    /// Whether the fallback follows this store's clock.
+    sets_clock: bool,
+}
+
 impl StoreClient {
     /// Makes one atomic decision. It is queued at once, before the future is polled.
+    pub fn send(
+        &self,
+        decision: Rc<Decision>,
+        wait_until: Instant,
+        apply_by: ApplyBy,
+    ) -> impl Future<Output = Result<Outcome, Unanswered>> {
+        let mut reply = self.store.decide(decision.clone(), Deadline { wait_until: wait_until.into_std(), apply_by });
+        async move {
+            let error = match (&mut reply).await {
+                Ok(outcome) => {
+                    if self.outage.readings.record(&decision.charges, &outcome) && self.sets_clock {
+                        self.outage.local.follow_clock(outcome.now);
+                    }
+                    return Ok(outcome);
+                }
+                Err(error) => error,
+            };
+            let (outage, record) = (self.outage.clone(), decision.record.clone());
+            let fate = poll_fn(move |context| reply.poll_fate(context)).inspect(move |fate| {
+                if let Fate::Applied(outcome) = fate {
+                    outage.readings.record(&decision.charges, outcome);
+                }
+            });
+            Err(Unanswered { error, fate: fate.boxed_local(), record })
+        }
+    }
+
+    /// Makes one atomic decision for a caller who waits, and returns the result of each charge.
     pub fn decide(
         &self,
         decision: Rc<Decision>,
         wait_until: Instant,
-    ) -> impl Future<Output = Result<Vec<ChargeResult>, StoreError>> {
+    ) -> impl Future<Output = Result<Vec<ChargeResult>, Unanswered>> {
         let only_reports = decision.charges.iter().all(Charge::is_report);
         let apply_by = if only_reports { ApplyBy::AnyTime } else { ApplyBy::CallerTimeout };
-        let reply = self.store.decide(decision.clone(), Deadline { wait_until: wait_until.into_std(), apply_by });
-        async move {
-            let outcome = reply.await?;
-            self.exhausted.record(&decision.charges, &outcome);
-            Ok(ChargeResult::of_outcome(&decision.charges, &outcome))
-        }
+        let outcome = self.send(decision.clone(), wait_until, apply_by);
+        async move { Ok(ChargeResult::of_outcome(&decision.charges, &outcome.await?)) }
     }
 
-    /// Makes one atomic decision, and returns the result of its last charge.
+    /// Decides a single charge.
     pub async fn charge(
         &self,
-        charges: Vec<Charge>,
+        charge: Charge,
         record: Option<IdempotencyRecord>,
         wait_until: Instant,
-    ) -> Result<ChargeResult, StoreError> {
-        self.decide(Rc::new(Decision { charges, record }), wait_until).await?.pop().ok_or(StoreError::ErrorReply)
+    ) -> Result<ChargeResult, Unanswered> {
+        let results = self.decide(Rc::new(Decision { charges: vec![charge], record }), wait_until).await?;
+        Ok(results.into_iter().next().unwrap_or_default())
     }
 
-    /// Sends a refund or a usage report whose outcome nobody waits for.
-    pub fn send_detached(&self, charge: Charge, record: Option<IdempotencyRecord>, apply_by: ApplyBy) {
-        let deadline = Deadline { wait_until: background_deadline().into_std(), apply_by };
-        self.tasks.spawn(self.store.decide(Rc::new(Decision { charges: vec![charge], record }), deadline));
+    /// Sends a decision that no caller waits for, and waits for its fate however slow the store is.
+    pub fn deliver(&self, decision: Decision, apply_by: ApplyBy) -> impl Future<Output = Fate> {
+        let outcome = self.send(Rc::new(decision), background_deadline(), apply_by);
+        async move {
+            match outcome.await {
+                Ok(outcome) => Fate::Applied(outcome),
+                Err(unanswered) => unanswered.fate.await,
+            }
+        }
     }
 }

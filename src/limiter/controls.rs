@@ -34,6 +34,11 @@ impl Controls {
         self.replicas.load().get(domain).map_or(1, |&count| count.max(1))
     }
 
+    /// Whether this replica is known to be the only one. A count of 0 means that it has not been able to count.
+    pub(super) fn is_only_replica(&self, domain: &str) -> bool {
+        self.replicas.load().get(domain) == Some(&1)
+    }
+
     /// The replicas that draw on one bucket. Other regions are taken to be as large as this one.
     pub(super) fn sharers(&self, domain: &str, global: bool) -> u32 {
         self.replicas(domain) * if global { self.regions(domain) } else { 1 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::controls::Controls;
-use super::fallback::FallbackState;
 use super::lease::{LeaseStats, LeaseTables, LeaseTier};
+use super::outage::{OutageReport, OutageState, OwedKind, OwedTotals};
 use super::settings::LimiterSettings;
+use crate::bucket::Key;
 use crate::rules::{Domain, LiveRules, Mode};
 use crate::store::Stores;
 
@@ -15,7 +16,7 @@ pub struct Engine {
     rules: LiveRules,
     stores: Stores,
     pub(super) controls: Arc<Controls>,
-    pub(super) fallback: Arc<FallbackState>,
+    pub(super) outage: Arc<OutageState>,
     pub(super) leases: LeaseTables,
 }
 
@@ -26,8 +27,8 @@ impl Engine {
 
     /// `seed` decides the jitter of lease renewals, so that a simulation can repeat itself.
     pub(super) fn seeded(settings: LimiterSettings, rules: LiveRules, stores: Stores, seed: u64) -> Arc<Engine> {
-        let fallback = Arc::new(FallbackState::new(stores.local()));
-        Arc::new(Engine { settings, rules, stores, controls: Arc::default(), fallback, leases: LeaseTables::new(seed) })
+        let outage = Arc::new(OutageState::new(stores.local()));
+        Arc::new(Engine { settings, rules, stores, controls: Arc::default(), outage, leases: LeaseTables::new(seed) })
     }
 
     pub fn rules(&self) -> &LiveRules {
@@ -48,6 +49,26 @@ impl Engine {
             Mode::Enforce if self.settings.shadow => Mode::Shadow,
             mode => mode,
         }
+    }
+
+    /// The latest time in which calls were answered by policy, if there has been one.
+    pub fn latest_outage(&self) -> Option<OutageReport> {
+        self.outage.stats.latest_outage(self.outage.local.now())
+    }
+
+    /// What has become of the tokens of one kind that the stores missed, since the replica started.
+    pub fn owed_totals(&self, kind: OwedKind) -> OwedTotals {
+        self.outage.stats.totals(kind)
+    }
+
+    /// The number of buckets, slots and idempotent checks that a store has yet to be told of.
+    pub fn owed_entries(&self) -> usize {
+        self.outage.debts(false).unsent() + self.outage.debts(true).unsent()
+    }
+
+    /// Forgets what this replica knows of a bucket that has been reset, so that an outage does not bring it back.
+    pub fn forget_bucket(&self, key: &Key) {
+        self.outage.forget(key);
     }
 
     pub fn lease_stats(&self, tier: LeaseTier) -> LeaseStats {

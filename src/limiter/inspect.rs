@@ -1,16 +1,20 @@
 //! Reads and refills a descriptor's buckets, for operators.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use futures_util::TryFutureExt;
 use tokio::time::Instant;
 
 use super::answer::{self, BucketReport};
 use super::dispatch::Dispatcher;
+use super::outage::REGION_SUFFIX;
 use super::plan::ChargeMeta;
-use crate::bucket::Charge;
+use super::reset_marker;
+use crate::bucket::{Charge, Decision};
 use crate::rules::{Domain, Entry, Mode, Policy, Rule};
-use crate::store::StoreError;
+use crate::store::{ApplyBy, StoreError};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -22,7 +26,7 @@ pub async fn read<'r>(
     let mut reports = Vec::new();
     for (probe, meta) in probes(domain, entries) {
         let store = dispatcher.stores.get(meta.rule.global);
-        let result = store.charge(vec![probe.clone()], None, Instant::now() + TIMEOUT).await?;
+        let result = store.charge(probe.clone(), None, Instant::now() + TIMEOUT).await.map_err(|it| it.error)?;
         reports.push(answer::bucket_report(probe, &meta, &result, Mode::Enforce));
     }
     Ok(reports)
@@ -30,8 +34,21 @@ pub async fn read<'r>(
 
 pub async fn reset(dispatcher: &Dispatcher, domain: &Domain, entries: &[Entry<'_>]) -> Result<(), StoreError> {
     for (probe, meta) in probes(domain, entries) {
-        dispatcher.fallback.forget(&probe.key);
-        dispatcher.stores.get(meta.rule.global).store.delete(&probe.key).await?;
+        let store = dispatcher.stores.get(meta.rule.global);
+        // The marker goes first, so that no replica settles older usage into the bucket once it is full.
+        if probe.limit.is_quota() || probe.limit.allows_debt() {
+            let send = |charge| {
+                let decision = Rc::new(Decision { charges: vec![charge], record: None });
+                store.send(decision, Instant::now() + TIMEOUT, ApplyBy::CallerTimeout).map_err(|it| it.error)
+            };
+            let now = send(reset_marker::read(&probe)).await?.now;
+            send(reset_marker::write(&probe, now)).await?;
+        }
+        store.store.delete(&probe.key).await?;
+        if meta.rule.global {
+            dispatcher.stores.regional.store.delete(&probe.key.with_suffix(REGION_SUFFIX)).await?;
+        }
+        dispatcher.outage.forget(&probe.key);
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //!
 //! `plan` turns the request into charges, and `dispatch` sends each to the store or the `lease` that holds its
 //! tokens. `fallback` answers for the charges whose store failed, and `answer` builds the response from the results.
+//! `outage` remembers what a store last said and what it has missed, and `settlement` tells it afterwards.
 
 mod answer;
 mod client;
@@ -11,10 +12,13 @@ mod engine;
 mod fallback;
 mod inspect;
 mod lease;
+mod outage;
 mod plan;
 mod request;
+mod reset_marker;
 mod result;
 mod settings;
+mod settlement;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -28,6 +32,7 @@ pub use answer::{Answer, BucketOutcome, BucketReport, Reason, Refusal, Status, V
 pub use controls::Controls;
 pub use engine::Engine;
 pub use lease::{LeaseStats, LeaseTier};
+pub use outage::{DropCause, OutageReport, OwedKind, OwedTotals};
 pub use request::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Rejection, Request};
 pub use settings::LimiterSettings;
 use tokio::time::Instant;
@@ -36,6 +41,9 @@ use self::dispatch::Dispatcher;
 use self::plan::Planner;
 use crate::rules::{Domain, Entry, Mode, RuleSet};
 use crate::store::{Connections, ScriptObserver, StoreError};
+
+/// How long a replica that is stopping goes on sending what it owes.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Watches one thread's decisions. It runs on the request path, so it must be quick.
 pub trait Observer {
@@ -144,8 +152,10 @@ impl Limiter {
         self.inspect(domain, entries).await
     }
 
-    /// Gives unspent leases back and waits for refunds in flight. Call it after the last decision.
+    /// Gives unspent leases back, and sends the stores what they are owed. Call it after the last decision.
     pub async fn close(&self) {
-        self.dispatcher.tasks.close().await;
+        if tokio::time::timeout(CLOSE_TIMEOUT, self.dispatcher.tasks.close()).await.is_err() {
+            [false, true].into_iter().for_each(|global| self.dispatcher.settlement.drop_debts(global));
+        }
     }
 }

@@ -15,8 +15,8 @@ pub struct ChargeResult {
     pub level: Option<Level>,
     /// The time until the same charge would have room, or `None` if it never will.
     pub wait: Option<Duration>,
-    /// When the window that was charged ends, on the store's clock.
-    pub window_end: Option<i64>,
+    /// When a store decided it, on that store's clock.
+    pub decided_at: Option<i64>,
     /// Why the store did not decide, and the policy that answered for it.
     pub failure: Option<(StoreError, Policy)>,
     /// Whether this is the recorded result of an earlier call with the same `request_id`.
@@ -44,7 +44,7 @@ impl ChargeResult {
                 until_full: reading.until_full(&charge.limit, now),
             }),
             wait: reading.wait(charge, now),
-            window_end: reading.window_end(&charge.limit, now),
+            decided_at: Some(now),
             failure: None,
             repeated: outcome.repeated,
         };

@@ -2,17 +2,20 @@
 //! can pause.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::future::ready;
 use std::hash::BuildHasher;
+use std::pin::Pin;
 use std::rc::Rc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::{FutureExt, LocalBoxFuture};
-use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::memory::MemoryStore;
-use super::{ApplyBy, Deadline, Reply, Store, StoreError};
+use super::{ApplyBy, Deadline, Fate, Reply, Store, StoreError};
 use crate::bucket::{Decision, Key, Outcome};
 use crate::clock::Clock;
 
@@ -28,16 +31,32 @@ pub struct FakeServer {
     clock: Clock,
     /// How many decisions have been applied.
     pub decisions: Cell<u64>,
+    /// The tokens that each bucket has been charged, less those refunded, whatever has reset it since.
+    pub charged: RefCell<HashMap<Key, i64>>,
 }
 
 impl FakeServer {
     pub fn new(clock: Clock) -> Rc<FakeServer> {
-        Rc::new(FakeServer { memory: MemoryStore::new(100_000), clock, decisions: Cell::new(0) })
+        Rc::new(FakeServer {
+            memory: MemoryStore::new(100_000),
+            clock,
+            decisions: Cell::new(0),
+            charged: RefCell::default(),
+        })
+    }
+
+    /// Drops the keys that Redis would have let expire.
+    pub fn sweep(&self) {
+        self.memory.sweep(self.clock.now(), || ());
     }
 
     pub fn apply(&self, decision: &Decision) -> Outcome {
         self.decisions.update(|count| count + 1);
-        self.memory.decide(decision, || self.clock.now())
+        let outcome = self.memory.decide(decision, || self.clock.now());
+        for (charge, reading) in decision.charges.iter().zip(&outcome.readings).filter(|_| !outcome.repeated) {
+            *self.charged.borrow_mut().entry(charge.key.clone()).or_default() += reading.taken;
+        }
+        outcome
     }
 }
 
@@ -48,10 +67,12 @@ pub enum Trip {
     Delayed { request: Duration, reply: Duration },
     /// The decision fails at once, unsent.
     Refused,
+    /// The connection ends after this long with no reply. The decision may have arrived.
+    Lost { after: Duration, arrived: bool },
 }
 
 impl Trip {
-    pub fn millis(request: u64, reply: u64) -> Trip {
+    pub const fn millis(request: u64, reply: u64) -> Trip {
         Trip::Delayed { request: Duration::from_millis(request), reply: Duration::from_millis(reply) }
     }
 }
@@ -84,9 +105,11 @@ impl Store for FakeStore {
         foldhash::quality::FixedState::default().hash_one(key.tag())
     }
 
-    fn decide(&self, decision: Rc<Decision>, deadline: Deadline) -> Reply {
-        let Trip::Delayed { request, reply } = self.network.borrow_mut()(&decision) else {
-            return ready(Err(StoreError::Unreachable)).boxed_local();
+    fn decide(&self, decision: Rc<Decision>, deadline: Deadline) -> Box<dyn Reply> {
+        let (request, reply, arrives) = match self.network.borrow_mut()(&decision) {
+            Trip::Delayed { request, reply } => (request, Some(reply), true),
+            Trip::Lost { after, arrived } => (after, None, arrived),
+            Trip::Refused => return Box::new(ready(Err(StoreError::Unreachable))),
         };
         let (server, wait_until) = (self.server.clone(), Instant::from_std(deadline.wait_until));
         let trip = spawn_local(async move {
@@ -96,17 +119,45 @@ impl Store for FakeStore {
                 ApplyBy::AnyTime => true,
                 ApplyBy::StoreTime(time) => server.clock.now() <= time,
             };
-            let outcome = in_time.then(|| server.apply(&decision));
+            let outcome = (arrives && in_time).then(|| server.apply(&decision));
+            let Some(reply) = reply else { return Fate::Unknown };
             sleep(reply).await;
-            outcome
+            outcome.map_or(Fate::NotApplied, Fate::Applied)
         });
-        timeout_at(wait_until, trip)
-            .map(|trip| trip.ok().and_then(Result::unwrap).ok_or(StoreError::Timeout))
-            .boxed_local()
+        Box::new(FakeReply { trip, timeout: Box::pin(sleep_until(wait_until)), fate: None })
     }
 
     fn delete<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<(), StoreError>> {
         self.server.memory.remove(key);
         ready(Ok(())).boxed_local()
+    }
+}
+
+struct FakeReply {
+    trip: JoinHandle<Fate>,
+    timeout: Pin<Box<Sleep>>,
+    /// It is set if the trip ended with an error before the timeout.
+    fate: Option<Fate>,
+}
+
+impl Future for FakeReply {
+    type Output = Result<Outcome, StoreError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.poll_fate(context) {
+            Poll::Ready(Fate::Applied(outcome)) => Poll::Ready(Ok(outcome)),
+            Poll::Ready(fate) => {
+                let error = if fate == Fate::Unknown { StoreError::Unreachable } else { StoreError::Timeout };
+                self.fate = Some(fate);
+                Poll::Ready(Err(error))
+            }
+            Poll::Pending => self.timeout.poll_unpin(context).map(|()| Err(StoreError::Timeout)),
+        }
+    }
+}
+
+impl Reply for FakeReply {
+    fn poll_fate(&mut self, context: &mut Context<'_>) -> Poll<Fate> {
+        self.fate.take().map_or_else(|| self.trip.poll_unpin(context).map(Result::unwrap), Poll::Ready)
     }
 }

@@ -1,6 +1,7 @@
 //! What the limiter needs of a place that holds buckets.
 
 use std::rc::Rc;
+use std::task::{Context, Poll};
 
 use futures_util::future::LocalBoxFuture;
 
@@ -20,15 +21,19 @@ pub trait Store {
         None
     }
 
-    /// Queues an atomic decision at once, before the future is polled. All its keys have one partition.
-    fn decide(&self, decision: Rc<Decision>, deadline: Deadline) -> Reply;
+    /// Queues an atomic decision at once, before the reply is polled. All its keys have one partition.
+    fn decide(&self, decision: Rc<Decision>, deadline: Deadline) -> Box<dyn Reply>;
 
     /// Deletes a bucket, which makes it full.
     fn delete<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<(), StoreError>>;
 }
 
-/// A store's answer to a decision. Dropping it gives up the wait.
-pub type Reply = LocalBoxFuture<'static, Result<Outcome, StoreError>>;
+/// A store's answer to a decision, which comes by the deadline. Dropping it gives up the wait.
+pub trait Reply: Future<Output = Result<Outcome, StoreError>> + Unpin {
+    /// After the reply has resolved to an error, this tells what became of the decision. That may take until the
+    /// store answers after all, or until its connection is given up.
+    fn poll_fate(&mut self, context: &mut Context<'_>) -> Poll<Fate>;
+}
 
 /// What became of a decision whose caller got an error.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod deadline;
+mod embedded;
 mod error;
 #[cfg(test)]
 pub mod fake;
@@ -14,8 +15,8 @@ mod stores;
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use adapters::EmbeddedStore;
 pub use deadline::{ApplyBy, Deadline};
+pub use embedded::EmbeddedStore;
 pub use error::StoreError;
 pub use interface::{Connections, Fate, Reply, Store};
 pub use settings::StoreSettings;

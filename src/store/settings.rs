@@ -3,7 +3,7 @@ use super::redis::RedisSettings;
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Stores")]
 pub struct StoreSettings {
-    /// The most buckets held in memory, at under 100 bytes each; past it, those nearest to full are dropped
+    /// The most buckets held in memory, at under 100 bytes each; past it, the rule that fills it loses buckets
     #[arg(long, env = "MEMORY_MAX_BUCKETS", value_name = "COUNT")]
     pub memory_max_buckets: Option<usize>,
 

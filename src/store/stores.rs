@@ -14,14 +14,15 @@ use crate::clock::Clock;
 const EMBEDDED_BUCKETS: usize = 12_000_000;
 /// This bound is lower, so that an outage does not take a replica past a memory limit that was sized for normal days.
 const FALLBACK_BUCKETS: usize = 1_000_000;
+/// The most buckets whose last level in Redis is remembered for an outage.
+const READINGS: usize = 450_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// The pause between shards lets a worker that shares the sweeper's core run.
 const SWEEP_PAUSE: Duration = Duration::from_millis(2);
 
 /// The stores as all threads share them. Each thread opens connections of its own.
 pub struct Stores {
-    memory: Arc<MemoryStore>,
-    clock: Clock,
+    embedded: Arc<EmbeddedStore>,
     redis: Option<Redis>,
     global_redis: Option<Redis>,
     region: Option<String>,
@@ -44,20 +45,21 @@ impl Stores {
             );
         }
         let default_buckets = if redis.is_some() { FALLBACK_BUCKETS } else { EMBEDDED_BUCKETS };
-        let memory = Arc::new(MemoryStore::new(settings.memory_max_buckets.unwrap_or(default_buckets)));
-        Ok(Stores { memory, clock: Clock::system(), redis, global_redis, region: settings.region.clone() })
+        let embedded =
+            EmbeddedStore::new(settings.memory_max_buckets.unwrap_or(default_buckets), READINGS, Clock::system());
+        Ok(Stores { embedded, redis, global_redis, region: settings.region.clone() })
     }
 
     /// The embedded store alone, on any clock.
     pub fn embedded(clock: Clock) -> Stores {
-        let memory = Arc::new(MemoryStore::new(EMBEDDED_BUCKETS));
-        Stores { memory, clock, redis: None, global_redis: None, region: None }
+        let embedded = EmbeddedStore::new(EMBEDDED_BUCKETS, READINGS, clock);
+        Stores { embedded, redis: None, global_redis: None, region: None }
     }
 
     /// Starts a thread that drops refilled buckets from memory, for as long as the stores live.
     pub fn start_sweeper(&self) -> std::io::Result<()> {
-        let (memory, clock) = (Arc::downgrade(&self.memory), self.clock.clone());
-        std::thread::Builder::new().name("sweeper".into()).spawn(move || sweep(&memory, &clock)).map(drop)
+        let embedded = Arc::downgrade(&self.embedded);
+        std::thread::Builder::new().name("sweeper".into()).spawn(move || sweep(&embedded)).map(drop)
     }
 
     /// Opens one thread's connections. Call it inside a local runtime.
@@ -70,12 +72,12 @@ impl Stores {
     }
 
     /// The embedded store, which holds the fallback's buckets when there is a Redis.
-    pub fn local(&self) -> EmbeddedStore {
-        EmbeddedStore { memory: self.memory.clone(), clock: self.clock.clone() }
+    pub fn local(&self) -> Arc<EmbeddedStore> {
+        self.embedded.clone()
     }
 
     pub fn memory(&self) -> &MemoryStore {
-        &self.memory
+        &self.embedded.buckets
     }
 
     pub fn redis(&self) -> Option<&Redis> {
@@ -91,10 +93,12 @@ impl Stores {
     }
 }
 
-fn sweep(memory: &Weak<MemoryStore>, clock: &Clock) {
+fn sweep(store: &Weak<EmbeddedStore>) {
     loop {
         std::thread::sleep(SWEEP_INTERVAL);
-        let Some(memory) = memory.upgrade() else { return };
-        memory.sweep(clock.now(), || std::thread::sleep(SWEEP_PAUSE));
+        let Some(store) = store.upgrade() else { return };
+        for table in [&store.buckets, &store.readings] {
+            table.sweep(store.now(), || std::thread::sleep(SWEEP_PAUSE));
+        }
     }
 }

@@ -5,6 +5,7 @@ mod decisions;
 mod envoy;
 mod leases;
 mod operate;
+mod outages;
 mod redis;
 mod rules;
 mod server;

@@ -4,30 +4,37 @@
 //! decided in `parts`, and the parts that took tokens give them back if another refuses. docs/accuracy.md bounds the
 //! error.
 
+mod lone;
 mod parts;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use self::parts::SplitRequest;
-use super::client::StoreClients;
+use self::lone::PartOutcome;
+use self::parts::{Origin, SplitRequest};
+use super::client::{StoreClients, Unanswered};
 use super::engine::Engine;
-use super::fallback::{FailedCharge, Fallback};
+use super::fallback::Fallback;
 use super::lease::{GlobalBudgets, LeaseContext, RenewalObserver, ReplicaLeases};
+use super::outage::OutageState;
 use super::plan::Route;
 use super::result::ChargeResult;
+use super::settlement::Settlement;
 use super::tasks::Tasks;
-use crate::bucket::{Admission, Charge, Decision};
-use crate::store::Connections;
+use crate::bucket::{Charge, Decision, Taking};
+use crate::store::{Connections, Fate, StoreError};
 
 /// One thread's stores, leases and fallback, and the choice among them.
 pub struct Dispatcher {
     pub stores: StoreClients,
-    pub fallback: Fallback,
+    pub outage: Arc<OutageState>,
+    pub settlement: Rc<Settlement>,
     pub tasks: Tasks,
+    fallback: Fallback,
     leases: Rc<ReplicaLeases>,
     budgets: Rc<GlobalBudgets>,
 }
@@ -35,14 +42,22 @@ pub struct Dispatcher {
 impl Dispatcher {
     pub fn new(engine: &Engine, connections: Connections, on_renewal: RenewalObserver) -> Rc<Dispatcher> {
         let (tasks, controls) = (Tasks::default(), engine.controls.clone());
-        let stores = StoreClients::new(connections, &engine.fallback.cache_for_new_thread(), &tasks);
-        let context =
-            LeaseContext { stores: stores.clone(), controls: controls.clone(), tasks: tasks.clone(), on_renewal };
+        let stores = StoreClients::new(connections, &engine.outage);
+        let settlement = Settlement::new(stores.clone(), engine.outage.clone(), tasks.clone());
+        let context = LeaseContext {
+            stores: stores.clone(),
+            settlement: settlement.clone(),
+            controls: controls.clone(),
+            tasks: tasks.clone(),
+            on_renewal,
+        };
         let budgets = GlobalBudgets::new(&engine.leases, context.clone());
         Rc::new(Dispatcher {
             leases: ReplicaLeases::new(&engine.leases, context, budgets.clone()),
             budgets,
-            fallback: Fallback::new(engine.fallback.clone(), controls),
+            fallback: Fallback::new(engine.outage.clone(), controls),
+            outage: engine.outage.clone(),
+            settlement,
             stores,
             tasks,
         })
@@ -64,7 +79,6 @@ impl Dispatcher {
         if let Some(outcome) = self.stores.regional.store.decide_now(decision) {
             return ChargeResult::of_outcome(charges, &outcome);
         }
-        self.fallback.release_slots(charges);
         let (routes, deadline): (SmallVec<[Route; 8]>, _) = (routes.collect(), started + timeout);
 
         // A record is written by the decision that charges, so an idempotent check takes nothing from a lease.
@@ -74,23 +88,26 @@ impl Dispatcher {
             let mut request = SplitRequest::new(decision, &routes);
             request.spend_leases(self, domain, started);
             if request.is_decided() {
-                return request.finish(self);
+                return request.finish(self, domain);
             }
             split = Some(request).filter(SplitRequest::has_used_a_lease);
         }
 
-        if split.is_none() && !routes.iter().any(|route| route.global) && self.fit_one_decision(charges) {
-            let error = match self.stores.regional.decide(decision.clone(), deadline).await {
-                Ok(results) => return results,
-                Err(error) => error,
-            };
-            let failed = charges.iter().zip(routes).map(|(charge, route)| FailedCharge { charge, route, error });
-            return self.fallback.decide(&failed.collect::<Vec<_>>(), &decision.record, domain, Admission::default());
+        let is_whole = split.is_none() && !routes.iter().any(|route| route.global) && self.fit_one_decision(charges);
+        let by_policy = |unanswered| {
+            let mut request = SplitRequest::new(decision, &routes);
+            request.add_whole(PartOutcome::new(Err(unanswered), Origin::Nowhere));
+            request.finish(self, domain)
+        };
+        if is_whole && charges.iter().all(|charge| charge.taking != Taking::Always) {
+            return self.stores.regional.decide(decision.clone(), deadline).await.unwrap_or_else(by_policy);
         }
 
-        let split = split.unwrap_or_else(|| SplitRequest::new(decision, &routes));
-        let parts = self.tasks.spawn(split.decide(self.clone(), domain.into(), deadline));
-        parts.await.unwrap_or_else(|_| vec![ChargeResult::passed(); charges.len()])
+        // Undos, reports and refunds must not be lost if the caller hangs up, so a task of its own decides these.
+        self.fallback.release_slots(charges);
+        let request = split.unwrap_or_else(|| SplitRequest::new(decision, &routes));
+        let task = self.tasks.spawn(request.decide(self.clone(), is_whole, domain.into(), deadline));
+        task.await.unwrap_or_else(|_panic| by_policy(Unanswered::with_fate(StoreError::ErrorReply, Fate::Unknown)))
     }
 
     /// Reports have no deadline in the store, so they never share a decision with charges that have one.

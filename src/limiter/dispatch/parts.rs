@@ -10,18 +10,23 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::Dispatcher;
+use super::lone::{LoneCharge, PartOutcome};
 use crate::bucket::{Admission, Charge, Decision, IdempotencyRecord, Key, Role, Shape, Taking};
-use crate::limiter::fallback::{FailedCharge, Prepared};
-use crate::limiter::lease::{GlobalDraw, LeaseAttempt, RegionLease, ReplicaLease};
+use crate::limiter::client::Unanswered;
+use crate::limiter::fallback::FailedCharge;
+use crate::limiter::lease::{LeaseAttempt, RegionLease, ReplicaLease};
 use crate::limiter::plan::Route;
 use crate::limiter::result::{ChargeResult, admission_of};
-use crate::store::{ApplyBy, StoreError};
+use crate::limiter::settlement::PolicyCharge;
+use crate::store::StoreError;
 
 /// A request's charges and how far each has got. It owns them, so that deciding them can outlive the call.
 pub struct SplitRequest {
     decision: Rc<Decision>,
     /// There is one for each charge.
     progress: SmallVec<[Progress; 4]>,
+    /// The decisions that got no answer, each with the positions of its charges.
+    unanswered: Vec<(Unanswered, Vec<usize>)>,
 }
 
 /// What has happened to one charge so far.
@@ -32,30 +37,44 @@ struct Progress {
     /// The key of the idempotency record that was sent with it.
     record: Option<Key>,
     result: Option<ChargeResult>,
+    /// It is set if the fallback in memory must answer.
+    error: Option<StoreError>,
+    store_is_slow: bool,
     origin: Origin,
 }
 
 /// Where a charge's tokens came from, and so where an undo returns them.
 #[derive(Clone)]
-enum Origin {
+pub enum Origin {
     /// Nothing needs to be returned.
     Nowhere,
-    RegionalStore,
-    GlobalStore,
+    /// The bucket itself, in the regional or the global store.
+    Store,
     ReplicaLease(Arc<ReplicaLease>),
     RegionPool(Arc<RegionLease>),
-    /// The region's fallback bucket, and the lease that will pay the global store for the tokens.
-    RegionFallback(Box<Charge>, Option<Arc<RegionLease>>),
+    /// The region's fallback bucket.
+    RegionFallback(Box<Charge>),
 }
 
-/// The positions in the request of one part's charges, and their results.
-type Part = (Vec<usize>, Result<Vec<ChargeResult>, StoreError>, Origin);
+/// The positions in the request of one part's charges, and how they fared.
+type Part = (Vec<usize>, PartOutcome);
 
 impl SplitRequest {
     pub fn new(decision: &Rc<Decision>, routes: &[Route]) -> SplitRequest {
-        let start =
-            |&route| Progress { route, awaits_renewal: false, record: None, result: None, origin: Origin::Nowhere };
-        SplitRequest { decision: decision.clone(), progress: routes.iter().map(start).collect() }
+        let start = |&route| Progress {
+            route,
+            awaits_renewal: false,
+            record: None,
+            result: None,
+            error: None,
+            store_is_slow: false,
+            origin: Origin::Nowhere,
+        };
+        SplitRequest {
+            decision: decision.clone(),
+            progress: routes.iter().map(start).collect(),
+            unanswered: Vec::new(),
+        }
     }
 
     /// Decides the charges that this replica's leases can decide without waiting.
@@ -81,28 +100,41 @@ impl SplitRequest {
         self.progress.iter().any(|progress| progress.result.is_some() || progress.awaits_renewal)
     }
 
-    pub async fn decide(mut self, dispatcher: Rc<Dispatcher>, domain: Rc<str>, deadline: Instant) -> Vec<ChargeResult> {
-        self.name_log_entries();
-        let mut failed = Vec::new();
-        for (positions, results, origin) in join_all(self.start_parts(&dispatcher, &domain, deadline)).await {
-            positions.iter().for_each(|&at| self.progress[at].origin = origin.clone());
-            match results {
-                Ok(results) => positions.iter().zip(results).for_each(|(&at, it)| self.progress[at].result = Some(it)),
-                Err(error) => failed.extend(positions.into_iter().map(|at| (at, error))),
-            }
+    /// `is_whole` says that all charges fit in one atomic decision.
+    pub async fn decide(
+        mut self,
+        dispatcher: Rc<Dispatcher>,
+        is_whole: bool,
+        domain: Rc<str>,
+        deadline: Instant,
+    ) -> Vec<ChargeResult> {
+        if is_whole {
+            let reply = dispatcher.stores.regional.decide(self.decision.clone(), deadline).await;
+            self.add_whole(PartOutcome::new(reply, Origin::Store));
+        } else {
+            self.name_log_entries();
+            join_all(self.start_parts(&dispatcher, &domain, deadline))
+                .await
+                .into_iter()
+                .for_each(|part| self.add(part));
         }
-        if !failed.is_empty() {
-            let decision = self.decision.clone();
-            let describe = |&(at, error): &(usize, StoreError)| FailedCharge {
-                charge: &decision.charges[at],
-                route: self.progress[at].route,
-                error,
-            };
-            let charges: Vec<_> = failed.iter().map(describe).collect();
-            let results = dispatcher.fallback.decide(&charges, &decision.record, &domain, self.admission());
-            failed.iter().zip(results).for_each(|(&(at, _), result)| self.progress[at].result = Some(result));
+        self.finish(&dispatcher, &domain)
+    }
+
+    /// Books the outcome of a decision that held all the charges.
+    pub fn add_whole(&mut self, outcome: PartOutcome) {
+        self.add(((0..self.progress.len()).collect(), outcome));
+    }
+
+    fn add(&mut self, (positions, outcome): Part) {
+        let error = outcome.results.as_ref().err().copied();
+        let mut results = outcome.results.unwrap_or_default().into_iter();
+        for &at in &positions {
+            let progress = &mut self.progress[at];
+            (progress.result, progress.error) = (results.next(), error);
+            (progress.origin, progress.store_is_slow) = (outcome.origin.clone(), outcome.store_is_slow);
         }
-        self.finish(&dispatcher)
+        self.unanswered.extend(outcome.unanswered.map(|unanswered| (unanswered, positions)));
     }
 
     /// Gives log charges a random slot, so that an undo removes their own entries and not whichever are newest.
@@ -128,10 +160,14 @@ impl SplitRequest {
         for at in 0..self.progress.len() {
             let Progress { route, awaits_renewal, result: None, .. } = self.progress[at] else { continue };
             if awaits_renewal || route.global {
-                let part = LonePart { charge: self.part_charge(at, refused), record: self.record_for(at), route };
-                let decided = part.decide(dispatcher, awaits_renewal, domain, deadline);
+                let lone = LoneCharge {
+                    charge: self.part_charge(at, refused),
+                    record: self.record_for(at),
+                    route,
+                    awaits_renewal,
+                };
                 parts.push(
-                    decided.map(move |(result, origin)| (vec![at], result.map(|it| vec![it]), origin)).boxed_local(),
+                    lone.decide(dispatcher, domain, deadline).map(move |outcome| (vec![at], outcome)).boxed_local(),
                 );
             } else {
                 let charge = &self.decision.charges[at];
@@ -142,13 +178,7 @@ impl SplitRequest {
             let charges = positions.iter().map(|&at| self.part_charge(at, refused)).collect();
             let decided =
                 regional.decide(Rc::new(Decision { charges, record: self.record_for(positions[0]) }), deadline);
-            let origin = |results: &Result<_, _>| if results.is_ok() { Origin::RegionalStore } else { Origin::Nowhere };
-            parts.push(
-                decided
-                    .map(move |results| (origin(&results), results))
-                    .map(|(origin, results)| (positions, results, origin))
-                    .boxed_local(),
-            );
+            parts.push(decided.map(|reply| (positions, PartOutcome::new(reply, Origin::Store))).boxed_local());
         }
         parts
     }
@@ -179,88 +209,62 @@ impl SplitRequest {
         admission_of(charges.filter_map(|(charge, progress)| Some((charge, progress.result.as_ref()?))))
     }
 
-    /// Gives back what parts took for a request that another part refused, and returns the results.
-    pub fn finish(self, dispatcher: &Dispatcher) -> Vec<ChargeResult> {
+    /// Has the fallback answer for the parts that failed, squares the stores with the verdict, and returns the results.
+    pub fn finish(mut self, dispatcher: &Dispatcher, domain: &str) -> Vec<ChargeResult> {
+        if !self.unanswered.is_empty() {
+            self.answer_by_policy(dispatcher, domain);
+        }
         let admission = self.admission();
-        let finish = |(charge, progress): (&Charge, Progress)| {
-            let mut result = progress.result?;
-            let record = progress.record.filter(|_| !admission.admitted()).map(IdempotencyRecord::Delete);
-            let keeps_tokens = result.taken <= 0 || admission.takes(charge, result.had_room);
-            if result.repeated || (keeps_tokens && record.is_none()) {
-                return Some(result);
-            }
-            let tokens = if keeps_tokens { 0 } else { std::mem::take(&mut result.taken) };
-            if let Some(level) = result.level.as_mut().filter(|_| !keeps_tokens) {
-                (level.used, level.left) = (level.used.saturating_sub(tokens as u64), level.left + tokens as u64);
-                result.wait = Some(Duration::ZERO);
-            }
-            // A refund that arrives in the next window would free tokens that the request never took.
-            let apply_by = result.window_end.map_or(ApplyBy::AnyTime, |end| ApplyBy::StoreTime(end - 1));
-            let stores = &dispatcher.stores;
-            match progress.origin {
-                Origin::Nowhere => {}
-                Origin::RegionalStore => stores.regional.send_detached(charge.refund(tokens), record, apply_by),
-                Origin::GlobalStore => stores.global.send_detached(charge.refund(tokens), record, apply_by),
-                Origin::ReplicaLease(lease) => dispatcher.leases.undo(&lease, tokens),
-                Origin::RegionPool(lease) => dispatcher.budgets.undo(&lease, tokens, record),
-                Origin::RegionFallback(bucket, payer) => {
-                    if let Some(payer) = payer {
-                        payer.state.lock().owe(-tokens);
-                    }
-                    stores.regional.send_detached(bucket.refund(tokens), record, apply_by);
-                }
-            }
-            Some(result)
-        };
+        let finish = |(charge, progress): (&Charge, Progress)| progress.undo_if_refused(charge, &admission, dispatcher);
         self.decision.charges.iter().zip(self.progress).filter_map(finish).collect()
+    }
+
+    fn answer_by_policy(&mut self, dispatcher: &Dispatcher, domain: &str) {
+        let charges = &self.decision.charges;
+        let failed = charges.iter().zip(&self.progress);
+        let failed = failed.filter_map(|(charge, it)| Some(FailedCharge { charge, route: it.route, error: it.error? }));
+        let failed: Vec<_> = failed.collect();
+        let results = dispatcher.fallback.decide(&failed, &self.decision.record, domain, self.admission());
+        let undecided = self.progress.iter_mut().filter(|progress| progress.error.is_some());
+        undecided.zip(results).for_each(|(progress, result)| progress.result = Some(result));
+
+        let admission = self.admission();
+        dispatcher.settlement.count_policy_answer(admission.admitted());
+        let answered = |at: usize| {
+            let (charge, Progress { route, result, store_is_slow, .. }) = (charges[at].clone(), &self.progress[at]);
+            let spent = result.as_ref().is_some_and(|it| !it.repeated && admission.takes(&charge, it.had_room));
+            PolicyCharge { charge, global: route.global, spent, store_is_slow: *store_is_slow }
+        };
+        for (unanswered, positions) in std::mem::take(&mut self.unanswered) {
+            dispatcher.settlement.settle(unanswered, positions.into_iter().map(answered).collect());
+        }
     }
 }
 
-/// A part with one charge, which waits for a lease's renewal or spends from a global budget.
-struct LonePart {
-    charge: Charge,
-    record: Option<IdempotencyRecord>,
-    route: Route,
-}
-
-impl LonePart {
-    async fn decide(
-        self,
-        dispatcher: &Dispatcher,
-        awaits_renewal: bool,
-        domain: &str,
-        deadline: Instant,
-    ) -> (Result<ChargeResult, StoreError>, Origin) {
-        let LonePart { charge, record, route } = self;
-        if awaits_renewal && let Some((result, lease)) = dispatcher.leases.charge_after_renewal(&charge, deadline).await
-        {
-            return (Ok(result), Origin::ReplicaLease(lease));
+impl Progress {
+    /// Gives back what this charge took if another part refused the request, and returns its result.
+    fn undo_if_refused(self, charge: &Charge, admission: &Admission, dispatcher: &Dispatcher) -> Option<ChargeResult> {
+        let (mut result, settlement) = (self.result?, &dispatcher.settlement);
+        if charge.take < 0 && matches!(self.origin, Origin::Store) && !result.repeated {
+            settlement.keep_short_refund(self.route.global, charge, result.taken, result.decided_at);
         }
-        let in_region = async |charge, record, origin| {
-            let result = dispatcher.stores.regional.charge(vec![charge], record, deadline).await;
-            let origin = if result.is_ok() { origin } else { Origin::Nowhere };
-            (result, origin)
-        };
-        if !route.global {
-            return in_region(charge, record, Origin::RegionalStore).await;
+        let record = self.record.filter(|_| !admission.admitted()).map(IdempotencyRecord::Delete);
+        let keeps_tokens = result.taken <= 0 || admission.takes(charge, result.had_room);
+        if result.repeated || (keeps_tokens && record.is_none()) {
+            return Some(result);
         }
-        let payer = match dispatcher.budgets.try_charge(&charge, record.clone(), domain, deadline).await {
-            Ok(GlobalDraw::FromPool(result, lease)) => return (Ok(result), Origin::RegionPool(lease)),
-            Ok(GlobalDraw::FromGlobalStore(result)) => return (Ok(result), Origin::GlobalStore),
-            Ok(GlobalDraw::NothingTaken(result)) => return (Ok(result), Origin::Nowhere),
-            Ok(GlobalDraw::NoTokens { renewing }) => renewing,
-            Err(error) => return (Err(error), Origin::Nowhere),
-        };
-        let failed = FailedCharge { charge: &charge, route, error: StoreError::GlobalUnreachable };
-        let (result, origin) = match dispatcher.fallback.prepare(&failed, domain) {
-            Prepared::Answer(result) => (Ok(result), Origin::Nowhere),
-            Prepared::Bucket(bucket) => {
-                in_region(bucket.clone(), record, Origin::RegionFallback(Box::new(bucket), payer.clone())).await
-            }
-        };
-        if let (Some(payer), Ok(ChargeResult { had_room: true, repeated: false, .. })) = (payer, &result) {
-            payer.state.lock().owe(charge.take);
+        let tokens = if keeps_tokens { 0 } else { std::mem::take(&mut result.taken) };
+        if let Some(level) = result.level.as_mut().filter(|_| !keeps_tokens) {
+            (level.used, level.left) = (level.used.saturating_sub(tokens as u64), level.left + tokens as u64);
+            result.wait = Some(Duration::ZERO);
         }
-        (result.map(|result| failed.mark(result)), origin)
+        match self.origin {
+            Origin::Nowhere => {}
+            Origin::Store => settlement.send(self.route.global, charge.refund(tokens), record, result.decided_at),
+            Origin::ReplicaLease(lease) => dispatcher.leases.undo(&lease, tokens),
+            Origin::RegionPool(lease) => dispatcher.budgets.undo(&lease, tokens, record),
+            Origin::RegionFallback(bucket) => settlement.send(false, bucket.refund(tokens), record, result.decided_at),
+        }
+        Some(result)
     }
 }

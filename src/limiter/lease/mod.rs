@@ -36,6 +36,7 @@ pub use self::replica::{LeaseAttempt, ReplicaLease, ReplicaLeases};
 use self::table::LeaseTable;
 use super::client::StoreClients;
 use super::controls::Controls;
+use super::settlement::Settlement;
 use super::tasks::Tasks;
 
 /// Lease times are microseconds on a steady clock.
@@ -111,6 +112,7 @@ pub type RenewalObserver = Rc<dyn Fn(LeaseTier, Duration)>;
 #[derive(Clone)]
 pub struct LeaseContext {
     pub stores: StoreClients,
+    pub settlement: Rc<Settlement>,
     pub controls: Arc<Controls>,
     pub tasks: Tasks,
     pub on_renewal: RenewalObserver,

@@ -7,8 +7,9 @@ use tokio::time::{Instant, sleep_until};
 use super::account::{LeaseState, Step};
 use super::table::{Lease, LeaseTable};
 use super::{LeaseContext, LeaseStats, LeaseTier};
-use crate::limiter::client::StoreClient;
+use crate::bucket::{Charge, Taking};
 use crate::limiter::result::ChargeResult;
+use crate::limiter::settlement::PolicyCharge;
 use crate::limiter::tasks::background_deadline;
 
 /// Where one lease's tokens come from and go back to.
@@ -68,14 +69,27 @@ pub async fn renew_until_closed<T: TokenSource>(
     }
 }
 
-/// Refunds `unspent` tokens to the leased bucket, less those that are `owed` to it.
-pub async fn refund<S>(store: &StoreClient, lease: &Lease<S>, unspent: i64, owed: i64) -> LeaseStats {
-    let refund = vec![lease.charge(0).refund(unspent - owed)];
-    if unspent == owed {
-        LeaseStats::default()
-    } else if store.charge(refund, None, background_deadline()).await.is_ok() {
-        LeaseStats { returned: unspent as u64, ..LeaseStats::default() }
+/// Takes up to `tokens` from the leased bucket. Tokens that are granted after the deadline go back.
+pub async fn draw<S>(context: &LeaseContext, global: bool, lease: &Lease<S>, tokens: i64) -> Option<ChargeResult> {
+    // What the policy has admitted is paid first, or the lease would hand out the same tokens again.
+    context.settlement.pay_bucket(global, &lease.key).await;
+    let charge = Charge { need: 1, taking: Taking::UpTo, ..lease.charge(tokens) };
+    match context.stores.get(global).charge(charge.clone(), None, background_deadline()).await {
+        Ok(result) => Some(result),
+        Err(unanswered) => {
+            let unspent = PolicyCharge { charge, global, spent: false, store_is_slow: false };
+            context.settlement.settle(unanswered, vec![unspent]);
+            None
+        }
+    }
+}
+
+/// Refunds unspent tokens to the leased bucket. A quota gets them later if its store misses them now.
+pub async fn refund<S>(context: &LeaseContext, global: bool, lease: &Lease<S>, tokens: i64) -> LeaseStats {
+    let refund = lease.charge(0).refund(tokens);
+    if tokens == 0 || context.settlement.send_and_wait(global, refund, None, None).await || lease.limit.is_quota() {
+        LeaseStats { returned: tokens as u64, ..LeaseStats::default() }
     } else {
-        LeaseStats { lost: unspent as u64, ..LeaseStats::default() }
+        LeaseStats { lost: tokens as u64, ..LeaseStats::default() }
     }
 }

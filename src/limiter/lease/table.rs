@@ -14,8 +14,8 @@ use super::account::LeaseState;
 use crate::bucket::{Charge, Key, Limit};
 
 const SHARDS: usize = 64;
-/// That makes 131,072 leases in all. Further buckets are decided in their store.
-const LEASES_A_SHARD: usize = 2048;
+/// That makes 131,072 leases in all. Further buckets are decided in their store. Unit tests get a table that they can fill.
+const LEASES_A_SHARD: usize = if cfg!(test) { 4 } else { 2048 };
 
 /// An open lease on one bucket, which all threads spend from.
 pub struct Lease<S> {

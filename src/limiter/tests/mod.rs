@@ -1,20 +1,26 @@
 //! Tests of whole limiters on fake stores, with Tokio's clock paused.
 
+mod books;
 mod dispatch;
 mod fallback;
+mod global_budgets;
 mod lease_simulation;
+mod readings;
+mod settlement;
 
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Descriptor, Engine, Limiter, LimiterSettings, Request, Verdict};
+use super::{Descriptor, DropCause, Engine, Limiter, LimiterSettings, OwedKind, Request, Verdict};
 use crate::bucket::Decision;
 use crate::clock::Clock;
 use crate::rules::{Entry, LiveRules, RuleSet};
 use crate::store::fake::{FakeServer, FakeStore, Trip, paused_clock};
 use crate::store::{Connections, StoreError, Stores};
+
+const HEALTHY: Trip = Trip::millis(1, 1);
 
 fn with_paused_clock<T>(test: impl AsyncFnOnce() -> T) -> T {
     let mut builder = tokio::runtime::Builder::new_current_thread();
@@ -121,6 +127,26 @@ impl Replica {
             admitted += usize::from(self.check(descriptors).await.allowed());
         }
         admitted
+    }
+
+    /// Sends one descriptor with this `hits_addend`, which is a refund if negative.
+    async fn hits(&self, descriptors: &str, hits: i64) -> Checked {
+        let mut request = request(descriptors);
+        (request.descriptors[0].hits, request.descriptors[0].refund) = (Some(hits.unsigned_abs()), hits < 0);
+        self.send(request).await
+    }
+
+    fn set_trip(&self, trip: Trip) {
+        self.regional.set_network(move |_| trip);
+    }
+
+    async fn reset(&self, descriptor: &str) {
+        let rules = self.limiter.rules();
+        self.limiter.reset(&rules.domains()[0], &entries(descriptor)).await.unwrap();
+    }
+
+    fn dropped(&self, kind: OwedKind, cause: DropCause) -> u64 {
+        self.engine.owed_totals(kind).dropped[cause as usize]
     }
 
     /// Gives this trip to the regional decisions whose first key holds `text`. The others take 2 ms.

@@ -1,5 +1,6 @@
-//! The embedded store: the default, and the fallback while Redis is away.
+//! A bounded table of buckets in memory, which is the default store and the fallback while Redis is away.
 
+mod eviction;
 mod shard;
 #[cfg(test)]
 mod tests;
@@ -10,13 +11,13 @@ use parking_lot::{Mutex, MutexGuard};
 use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
-use self::shard::{AllShards, Name, Shard};
-use crate::bucket::{Bucket, Decision, IdempotencyRecord, Key, Outcome, apply};
+use self::shard::{KeyHash, Shard, ShardTotals};
+use crate::bucket::{Bucket, Charge, Decision, IdempotencyRecord, Key, Log, Outcome, Stored, apply};
 
 /// Shards are small, so that growing or sweeping one is over in well under a millisecond.
 const BUCKETS_A_SHARD: usize = 8192;
 
-/// Shared by every core. A decision locks all the shards that it touches, in order, so it is exact.
+/// A table of buckets that all threads share. A decision locks all the shards that it touches, in order, so it is exact.
 pub struct MemoryStore {
     shards: Box<[Mutex<Shard>]>,
     /// Buckets are held under a secretly keyed hash of their key, which nobody can steer into a collision.
@@ -33,7 +34,7 @@ pub struct MemoryStats {
 impl MemoryStore {
     pub fn new(max_buckets: usize) -> MemoryStore {
         let count = 1 << (max_buckets / BUCKETS_A_SHARD).max(1).ilog2();
-        let all = Arc::new(AllShards { count, attached: 0.into() });
+        let all = Arc::new(ShardTotals { count, attached: 0.into() });
         MemoryStore {
             shards: (0..count).map(|_| Mutex::new(Shard::new(max_buckets / count, all.clone()))).collect(),
             hasher: SipHasher13::new_with_keys(rand::random(), rand::random()),
@@ -43,7 +44,7 @@ impl MemoryStore {
     /// `clock` is read once the locks are held, so that no bucket sees time run backwards between cores.
     pub fn decide(&self, decision: &Decision, clock: impl FnOnce() -> i64) -> Outcome {
         let charges = &decision.charges;
-        let mut names: SmallVec<[(Name, usize); 4]> =
+        let mut names: SmallVec<[(KeyHash, usize); 4]> =
             charges.iter().enumerate().map(|(index, charge)| (self.name(&charge.key), index)).collect();
         names.sort_unstable();
         let record = decision
@@ -70,7 +71,7 @@ impl MemoryStore {
         let (readings, admitted) = apply(charges, &bucket_of, &mut buckets);
         for (same, bucket) in names.chunk_by(|a, b| a.0 == b.0).zip(&mut buckets) {
             let (name, first) = same[0];
-            locked.shard(name).store(name, bucket, &charges[first].limit, now);
+            locked.shard(name).store(name, bucket, &charges[first], now);
         }
 
         let outcome = Outcome { now, readings, repeated: false };
@@ -80,6 +81,39 @@ impl MemoryStore {
             _ => {}
         }
         outcome
+    }
+
+    /// A bucket as it was last written, and about when it is full again. It is `None` once that time has passed.
+    pub fn get(&self, key: &Key, now: i64) -> Option<(Stored, i64)> {
+        let name = self.name(key);
+        self.shards[name.shard()].lock().get(name, now)
+    }
+
+    /// Writes a bucket unless the table has a newer one, or has none and `create` is false. Returns whether it did.
+    pub fn put_if_newer(&self, charge: &Charge, stored: Stored, lifetime: i64, create: bool) -> bool {
+        let name = self.name(&charge.key);
+        let mut shard = self.shards[name.shard()].lock();
+        // A bucket that is far newer was written before the clock stepped back.
+        let is_newer = |old: Stored| !(1..60_000_000).contains(&(old.written_at - stored.written_at));
+        let writes = shard.get(name, stored.written_at).map_or(create, |(old, _)| is_newer(old));
+        if writes {
+            shard.put(name, stored, lifetime, Some(charge));
+        }
+        writes
+    }
+
+    /// Starts a bucket from another store's copy of it, unless it exists. Returns whether it did.
+    pub fn insert_if_absent(&self, charge: &Charge, stored: Stored, log: Log, now: i64) -> bool {
+        let name = self.name(&charge.key);
+        let mut shard = self.shards[name.shard()].lock();
+        let is_absent = shard.get(name, now).is_none();
+        if is_absent {
+            let mut bucket = Bucket::load(&charge.limit, Some(stored), log, now);
+            bucket.changed = true;
+            shard.remove(name);
+            shard.store(name, &mut bucket, charge, now);
+        }
+        is_absent
     }
 
     /// Refills a bucket.
@@ -104,22 +138,23 @@ impl MemoryStore {
         })
     }
 
-    fn name(&self, key: &Key) -> Name {
-        Name::new(self.hasher.hash(&key.0).as_u64(), self.shards.len())
+    fn name(&self, key: &Key) -> KeyHash {
+        KeyHash::new(self.hasher.hash(&key.0).as_u64(), self.shards.len())
     }
 
-    fn lock<'n>(&self, names: impl Iterator<Item = &'n Name>) -> Locked<'_> {
-        let mut numbers: SmallVec<[usize; 4]> = names.map(Name::shard).collect();
+    fn lock<'n>(&self, names: impl Iterator<Item = &'n KeyHash>) -> Locked<'_> {
+        let mut numbers: SmallVec<[usize; 4]> = names.map(KeyHash::shard).collect();
         numbers.sort_unstable();
         numbers.dedup();
         Locked(numbers.into_iter().map(|number| (number, self.shards[number].lock())).collect())
     }
 }
 
+/// The shards that one decision has locked, in the order of their numbers.
 struct Locked<'s>(SmallVec<[(usize, MutexGuard<'s, Shard>); 4]>);
 
 impl Locked<'_> {
-    fn shard(&mut self, name: Name) -> &mut Shard {
+    fn shard(&mut self, name: KeyHash) -> &mut Shard {
         let at = self.0.partition_point(|(number, _)| *number < name.shard());
         &mut self.0[at].1
     }

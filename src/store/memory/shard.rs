@@ -7,21 +7,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use hashbrown::{HashMap, HashTable};
 
 use super::MemoryStats;
-use crate::bucket::{Bucket, Limit, Log, Outcome, RECORD_SECONDS, Shape, Stored};
+use super::eviction::FastestGrowing;
+use crate::bucket::{Bucket, Charge, Limit, Log, Outcome, RECORD_SECONDS, Shape, Stored};
 
 const LARGE_TABLE_BYTES: usize = 128 << 10;
 
 /// A key's hash. 96 bits tell buckets apart within a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name {
+pub struct KeyHash {
     hash: u64,
     check: u32,
     shard: u32,
 }
 
-impl Name {
-    pub fn new((low, high): (u64, u64), shards: usize) -> Name {
-        Name { hash: low, check: high as u32, shard: (high >> 32) as u32 & (shards as u32 - 1) }
+impl KeyHash {
+    pub fn new((low, high): (u64, u64), shards: usize) -> KeyHash {
+        KeyHash { hash: low, check: high as u32, shard: (high >> 32) as u32 & (shards as u32 - 1) }
     }
 
     pub fn shard(&self) -> usize {
@@ -29,8 +30,8 @@ impl Name {
     }
 }
 
-/// 48 bytes.
-struct Entry {
+/// One bucket or idempotency record, in 48 bytes.
+struct Row {
     hash: u64,
     check: u32,
     stamp: u32,
@@ -39,12 +40,13 @@ struct Entry {
     extra: i64,
     /// In seconds since the Unix epoch.
     expires: u32,
-    /// The share of the capacity in use when it was written.
-    depth: f32,
+    /// The share of the capacity that was in use when it was written, in 65,535ths.
+    usage: u16,
+    rule: u16,
 }
 
-impl Entry {
-    fn is(&self, name: Name) -> bool {
+impl Row {
+    fn is(&self, name: KeyHash) -> bool {
         self.hash == name.hash && self.check == name.check
     }
 
@@ -52,21 +54,26 @@ impl Entry {
         i64::from(self.expires) * 1_000_000 <= now
     }
 
-    /// About what share of the capacity is still in use.
-    fn depth_at(&self, now: i64) -> f32 {
+    fn stored(&self) -> Stored {
+        let Row { stamp, used, written_at, extra, .. } = *self;
+        Stored { stamp, used, written_at, extra }
+    }
+
+    /// An estimate of what `usage` has fallen to.
+    fn usage_at(&self, now: i64) -> f32 {
         let expires = i64::from(self.expires) * 1_000_000;
-        self.depth * (expires - now) as f32 / (expires - self.written_at).max(1) as f32
+        f32::from(self.usage) * (expires - now) as f32 / (expires - self.written_at).max(1) as f32
     }
 }
 
-/// What does not fit in an entry.
+/// What does not fit in a row.
 enum Attachment {
     Log(Log),
     Record(Outcome),
 }
 
 impl Attachment {
-    /// Its size, counted in entries.
+    /// Its size, counted in rows.
     fn weight(&self) -> usize {
         match self {
             Self::Log(log) => 1 + log.capacity() / 4,
@@ -75,6 +82,7 @@ impl Attachment {
     }
 }
 
+/// A shard's attachments, and their total weight.
 #[derive(Default)]
 struct Attachments {
     by_name: HashMap<(u64, u32), Attachment>,
@@ -82,7 +90,7 @@ struct Attachments {
 }
 
 impl Attachments {
-    fn put(&mut self, name: Name, attachment: Attachment) {
+    fn put(&mut self, name: KeyHash, attachment: Attachment) {
         self.weight += attachment.weight();
         self.weight -= self.by_name.insert((name.hash, name.check), attachment).map_or(0, |old| old.weight());
     }
@@ -95,24 +103,26 @@ impl Attachments {
     }
 }
 
-/// A few long logs in one shard are no reason to evict while the others have room.
-pub struct AllShards {
+/// The weight of the attachments in all shards. A few long logs in one are no reason to evict while others have room.
+pub struct ShardTotals {
     pub count: usize,
     pub attached: AtomicUsize,
 }
 
+/// The buckets under one lock.
 pub struct Shard {
-    entries: HashTable<Entry>,
+    entries: HashTable<Row>,
     attachments: Attachments,
     max_weight: usize,
-    all: Arc<AllShards>,
+    all: Arc<ShardTotals>,
     /// This shard's part of `all.attached`.
     published: usize,
     evicted: u64,
+    growing: FastestGrowing,
 }
 
 impl Shard {
-    pub fn new(max_buckets: usize, all: Arc<AllShards>) -> Shard {
+    pub fn new(max_buckets: usize, all: Arc<ShardTotals>) -> Shard {
         Shard {
             all,
             published: 0,
@@ -120,15 +130,19 @@ impl Shard {
             attachments: Attachments::default(),
             max_weight: max_buckets.max(1),
             evicted: 0,
+            growing: FastestGrowing::default(),
         }
     }
 
+    /// A row that has not expired, and the time at which it does.
+    pub fn get(&self, name: KeyHash, now: i64) -> Option<(Stored, i64)> {
+        let row = self.entries.find(name.hash, |row| row.is(name)).filter(|row| !row.expired(now))?;
+        Some((row.stored(), i64::from(row.expires) * 1_000_000))
+    }
+
     /// The bucket takes its log along, so [`Shard::store`] must follow.
-    pub fn load(&mut self, name: Name, limit: &Limit, now: i64) -> Bucket {
-        let stored = self.entries.find(name.hash, |entry| entry.is(name)).map(|entry| {
-            let Entry { stamp, used, written_at, extra, .. } = *entry;
-            Stored { stamp, used, written_at, extra }
-        });
+    pub fn load(&mut self, name: KeyHash, limit: &Limit, now: i64) -> Bucket {
+        let stored = self.entries.find(name.hash, |entry| entry.is(name)).map(Row::stored);
         let is_log = matches!(limit.shape(), Shape::Log { .. });
         let log = match is_log.then(|| self.attachments.take(name.hash, name.check)) {
             Some(Some(Attachment::Log(log))) if stored.is_some() => log,
@@ -137,10 +151,10 @@ impl Shard {
         Bucket::load(limit, stored, log, now)
     }
 
-    pub fn store(&mut self, name: Name, bucket: &mut Bucket, limit: &Limit, now: i64) {
+    pub fn store(&mut self, name: KeyHash, bucket: &mut Bucket, charge: &Charge, now: i64) {
         if bucket.changed {
             let (stored, lifetime) = bucket.store(now);
-            self.put(name, stored, lifetime, stored.used as f32 / limit.capacity().max(1) as f32);
+            self.put(name, stored, lifetime, Some(charge));
         }
         // Making room for another bucket of the same decision may have evicted this one.
         if !bucket.log.is_empty() && self.entries.find(name.hash, |entry| entry.is(name)).is_some() {
@@ -151,20 +165,19 @@ impl Shard {
         }
     }
 
-    pub fn record(&self, name: Name, now: i64) -> Option<&Outcome> {
+    pub fn record(&self, name: KeyHash, now: i64) -> Option<&Outcome> {
         match self.attachments.by_name.get(&(name.hash, name.check))? {
             Attachment::Record(outcome) if now < outcome.now + RECORD_SECONDS * 1_000_000 => Some(outcome),
             _ => None,
         }
     }
 
-    pub fn keep_record(&mut self, name: Name, outcome: Outcome) {
-        // Losing a record charges one request twice at worst, so records are evicted before buckets.
-        self.put(name, Stored { written_at: outcome.now, ..Stored::default() }, RECORD_SECONDS * 1_000_000, 0.0);
+    pub fn keep_record(&mut self, name: KeyHash, outcome: Outcome) {
+        self.put(name, Stored { written_at: outcome.now, ..Stored::default() }, RECORD_SECONDS * 1_000_000, None);
         self.attachments.put(name, Attachment::Record(outcome));
     }
 
-    pub fn remove(&mut self, name: Name) {
+    pub fn remove(&mut self, name: KeyHash) {
         if let Ok(entry) = self.entries.find_entry(name.hash, |entry| entry.is(name)) {
             entry.remove();
         }
@@ -187,10 +200,13 @@ impl Shard {
         MemoryStats { buckets: self.entries.len() as u64, evicted: self.evicted }
     }
 
-    fn put(&mut self, name: Name, stored: Stored, lifetime: i64, depth: f32) {
+    /// A row without a `charge` is a record.
+    pub fn put(&mut self, name: KeyHash, stored: Stored, lifetime: i64, charge: Option<&Charge>) {
         let Stored { stamp, used, written_at, extra } = stored;
         let expires = u32::try_from((written_at + lifetime) / 1_000_000 + 1).unwrap_or(u32::MAX);
-        let entry = Entry { hash: name.hash, check: name.check, stamp, used, written_at, extra, expires, depth };
+        let usage = charge.map_or(0.0, |charge| used as f32 / charge.limit.capacity().max(1) as f32);
+        let (usage, rule) = ((usage * f32::from(u16::MAX)) as u16, charge.map_or(0, |charge| charge.rule));
+        let entry = Row { hash: name.hash, check: name.check, stamp, used, written_at, extra, expires, usage, rule };
         // Logs grow in place, so with any of them the bound is checked on every write.
         if self.attachments.weight > 0 && self.is_full() {
             self.make_room(written_at);
@@ -199,6 +215,7 @@ impl Shard {
             *existing = entry;
             return;
         }
+        self.growing.count_new_bucket(rule);
         if self.is_full() {
             self.make_room(written_at);
         }
@@ -214,7 +231,7 @@ impl Shard {
         self.entries.len() + attached >= self.max_weight
     }
 
-    /// Only larger changes, so that the cores seldom write to one counter.
+    /// Adds to the total of all shards after larger changes only, so that the threads seldom write to one counter.
     fn publish(&mut self) {
         let weight = self.attachments.weight;
         if weight.abs_diff(self.published) > self.max_weight / 64 {
@@ -223,21 +240,27 @@ impl Shard {
         }
     }
 
-    /// Drops a sixteenth of the buckets, those nearest to full, so that the scan is paid for once in many writes.
+    /// Drops up to a sixteenth of the rows, so that the scan is paid for once in many writes. They are the least used
+    /// buckets of the rule that fills the shard. Records go first, since losing one only charges a retry again.
     fn make_room(&mut self, now: i64) {
-        let mut depths: Vec<(f32, u64)> = self.entries.iter().map(|entry| (entry.depth_at(now), entry.hash)).collect();
-        let order = |a: &(f32, u64), b: &(f32, u64)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
-        if depths.is_empty() {
+        let batch = self.entries.len() / 16 + 1;
+        if self.drop_where(|row| row.expired(now)) as usize >= batch {
             return;
         }
-        let cut = depths.len() / 16;
-        let last = *depths.select_nth_unstable_by(cut, order).1;
-        self.drop_where(|entry| entry.expired(now));
-        self.evicted += self.drop_where(|entry| order(&(entry.depth_at(now), entry.hash), &last).is_le());
+        let weight = |row: &Row| 1 + self.attachments.by_name.get(&(row.hash, row.check)).map_or(0, Attachment::weight);
+        let payer = self.growing.rule_that_pays(self.entries.iter().map(|row| (row.rule, weight(row))));
+        let rank = |row: &Row| {
+            (row.rule == payer || row.stamp == 0).then(|| (row.usage_at(now) as u32, row.stamp != 0, row.hash))
+        };
+        let mut ranks: Vec<_> = self.entries.iter().filter_map(rank).collect();
+        let Some(last) = ranks.len().min(batch).checked_sub(1).map(|nth| *ranks.select_nth_unstable(nth).1) else {
+            return;
+        };
+        self.evicted += self.drop_where(|row| rank(row).is_some_and(|rank| rank <= last));
     }
 
-    fn drop_where(&mut self, doomed: impl Fn(&Entry) -> bool) -> u64 {
-        let dropped = self.entries.extract_if(|entry| doomed(entry));
+    fn drop_where(&mut self, is_dropped: impl Fn(&Row) -> bool) -> u64 {
+        let dropped = self.entries.extract_if(|entry| is_dropped(entry));
         dropped.map(|entry| self.attachments.take(entry.hash, entry.check)).count() as u64
     }
 

@@ -66,3 +66,26 @@ fn long_logs_evict_nothing_while_the_store_has_room() {
     }
     assert_eq!((store.stats().buckets, store.stats().evicted), (300, 0));
 }
+
+#[test]
+fn the_rule_that_fills_the_store_loses_buckets_and_no_other() {
+    let store = MemoryStore::new(20_000);
+    let of_rule = |rule, name: String, tokens| vec![Charge { rule, ..charge(Algorithm::TokenBucket, name, tokens) }];
+    for name in 0..12_000 {
+        assert!(passes(&store, of_rule(1, format!("quota {name}"), 1), NOW));
+    }
+    for name in 0..100_000 {
+        assert!(passes(&store, of_rule(2, format!("flood {name}"), 1000), NOW));
+    }
+    assert!(store.stats().buckets <= 20_000);
+    assert!((0..12_000).all(|name| !passes(&store, of_rule(1, format!("quota {name}"), 1000), NOW)));
+}
+
+#[test]
+fn a_rule_can_grow_in_a_store_that_another_has_filled() {
+    let store = MemoryStore::new(2000);
+    let of_rule = |rule, name: String| vec![Charge { rule, ..charge(Algorithm::TokenBucket, name, 600) }];
+    (0..5000).for_each(|name| assert!(passes(&store, of_rule(1, format!("flood {name}")), NOW)));
+    (0..400).for_each(|name| assert!(passes(&store, of_rule(2, format!("login {name}")), NOW)));
+    assert!((0..400).all(|name| !passes(&store, of_rule(2, format!("login {name}")), NOW)));
+}

@@ -9,6 +9,7 @@ mod process;
 pub mod proxy;
 pub mod redis;
 mod tidegate;
+mod usage;
 mod wait;
 
 use std::path::{Path, PathBuf};

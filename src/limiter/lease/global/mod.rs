@@ -12,11 +12,11 @@ pub use self::state::RegionLeaseState;
 use super::account::{Account, Shortage};
 use super::renewal::{self, TokenSource};
 use super::table::{Lease, LeaseTable};
-use super::{LeaseContext, LeaseStats, LeaseTables, LeaseTier, SECOND, two_thirds_of_remaining};
-use crate::bucket::{Charge, Decision, IdempotencyRecord, Limit, Taking};
+use super::{LeaseContext, LeaseStats, LeaseTables, LeaseTier, two_thirds_of_remaining};
+use crate::bucket::{Charge, Decision, IdempotencyRecord, Limit, Role, Taking};
+use crate::limiter::client::Unanswered;
 use crate::limiter::result::ChargeResult;
-use crate::limiter::tasks::background_deadline;
-use crate::store::{ApplyBy, Deadline, StoreError};
+use crate::store::{ApplyBy, Fate, StoreError};
 
 pub type RegionLease = Lease<RegionLeaseState>;
 
@@ -26,10 +26,10 @@ pub enum GlobalDraw {
     /// The replica has no room for another lease, so it asked the global store itself.
     FromGlobalStore(ChargeResult),
     NothingTaken(ChargeResult),
-    /// The region has no tokens and could get none in time, so the policy must answer. If the global store is only
-    /// slow, `renewing` is the lease that pays it for what the policy admits.
+    /// The region has no tokens and could get none in time, so the policy must answer.
     NoTokens {
-        renewing: Option<Arc<RegionLease>>,
+        unanswered: Unanswered,
+        store_is_slow: bool,
     },
 }
 
@@ -51,21 +51,28 @@ impl GlobalBudgets {
         record: Option<IdempotencyRecord>,
         domain: &str,
         deadline: Instant,
-    ) -> Result<GlobalDraw, StoreError> {
-        let global = &self.context.stores.global;
+    ) -> Result<GlobalDraw, Unanswered> {
         if charge.most_used() < 0 {
             return Ok(GlobalDraw::NothingTaken(ChargeResult::empty(charge, Duration::ZERO, Duration::ZERO)));
         }
         if charge.is_report() {
-            global.send_detached(charge.clone(), record, ApplyBy::AnyTime);
+            self.context.settlement.send(true, charge.clone(), record, None);
             return Ok(GlobalDraw::NothingTaken(ChargeResult::passed()));
         }
         let wait_until = two_thirds_of_remaining(deadline);
+        let no_tokens = |store_is_slow| {
+            let unanswered = Unanswered::with_fate(StoreError::GlobalUnreachable, Fate::NotApplied);
+            GlobalDraw::NoTokens { unanswered, store_is_slow }
+        };
         let mut counted_by: Option<Arc<RegionLease>> = None;
         loop {
             let Some(lease) = self.table.find(charge).or_else(|| self.open(charge, domain)) else {
-                let result = global.charge(vec![charge.clone()], record, wait_until).await;
-                return Ok(result.map_or(GlobalDraw::NoTokens { renewing: None }, GlobalDraw::FromGlobalStore));
+                return Ok(match self.context.stores.global.charge(charge.clone(), record, wait_until).await {
+                    Ok(result) => GlobalDraw::FromGlobalStore(result),
+                    Err(unanswered) => {
+                        GlobalDraw::NoTokens { store_is_slow: unanswered.error == StoreError::Timeout, unanswered }
+                    }
+                });
             };
             if counted_by.replace(lease.clone()).is_none_or(|earlier| !Arc::ptr_eq(&earlier, &lease)) {
                 lease.state.lock().note_demand(charge.need, charge.take, self.table.now());
@@ -82,8 +89,8 @@ impl GlobalBudgets {
                 Some(Shortage::Empty(wait)) => {
                     return Ok(GlobalDraw::NothingTaken(lease.state.lock().account.refusal(charge, wait, now)));
                 }
-                Some(Shortage::Unreachable) => return Ok(GlobalDraw::NoTokens { renewing: None }),
-                _ if Instant::now() >= wait_until => return Ok(GlobalDraw::NoTokens { renewing: Some(lease.clone()) }),
+                Some(Shortage::Unreachable) => return Ok(no_tokens(false)),
+                _ if Instant::now() >= wait_until => return Ok(no_tokens(true)),
                 Some(Shortage::Renewing) => _ = timeout_at(wait_until, renewed).await,
                 // The lease has just closed, and the next turn of the loop opens another.
                 Some(Shortage::NotLeased) => {}
@@ -92,9 +99,21 @@ impl GlobalBudgets {
     }
 
     /// Returns tokens to the pool, because another part refused their request.
-    pub fn undo(&self, lease: &RegionLease, tokens: i64, record: Option<IdempotencyRecord>) {
+    pub fn undo(self: &Rc<Self>, lease: &RegionLease, tokens: i64, record: Option<IdempotencyRecord>) {
         lease.state.lock().account.undo(tokens);
-        self.context.stores.regional.send_detached(pool_charge(lease, 0).refund(tokens), record, ApplyBy::AnyTime);
+        let (this, bucket, deposit) = (self.clone(), lease.charge(0), pool_charge(lease, 0).refund(tokens));
+        self.context.tasks.spawn(async move { this.deposit(bucket, deposit, record).await });
+    }
+
+    /// Puts tokens into the pool, and returns whether they are there. If not, they go back to the global `bucket`.
+    async fn deposit(&self, bucket: Charge, deposit: Charge, record: Option<IdempotencyRecord>) -> bool {
+        let (refund, LeaseContext { stores, settlement, .. }) = (bucket.refund(-deposit.take), &self.context);
+        match stores.regional.deliver(Decision { charges: vec![deposit], record }, ApplyBy::AnyTime).await {
+            Fate::Applied(_) => return true,
+            Fate::NotApplied => settlement.send(true, refund, None, None),
+            Fate::Unknown => settlement.count_unknown(&refund),
+        }
+        false
     }
 
     fn open(self: &Rc<Self>, charge: &Charge, domain: &str) -> Option<Arc<RegionLease>> {
@@ -114,11 +133,14 @@ impl GlobalBudgets {
         record: Option<IdempotencyRecord>,
         domain: &str,
         deadline: Instant,
-    ) -> Result<ChargeResult, StoreError> {
+    ) -> Result<ChargeResult, Unanswered> {
         let charges = vec![Charge { need: charge.need, taking: charge.taking, ..pool_charge(lease, charge.take) }];
-        let deadline = Deadline { wait_until: deadline.into_std(), apply_by: ApplyBy::CallerTimeout };
-        let outcome =
-            self.context.stores.regional.store.decide(Rc::new(Decision { charges, record }), deadline).await?;
+        let outcome = self
+            .context
+            .stores
+            .regional
+            .send(Rc::new(Decision { charges, record }), deadline, ApplyBy::CallerTimeout)
+            .await?;
         let (reading, mut state) = (outcome.readings[0], lease.state.lock());
         if !outcome.repeated {
             let region_share = lease.limit.capacity() / u64::from(self.context.controls.regions(domain));
@@ -135,9 +157,9 @@ impl GlobalBudgets {
     }
 }
 
-/// A charge on the region's pool. The pool outlives the lease a little, so that its tokens can still be given back.
+/// A charge on the region's pool. The pool outlives the lease, so that its tokens can still be given back after a stall.
 fn pool_charge(lease: &RegionLease, tokens: i64) -> Charge {
-    Charge::new(lease.key.with_suffix("#pool"), Limit::pool((state::LIFETIME + 2 * SECOND) as u64), tokens)
+    Charge::new(lease.key.with_suffix("#pool"), Limit::pool((3 * state::LIFETIME) as u64), tokens)
 }
 
 /// A region's lease moves tokens between the bucket in the global store and the region's pool.
@@ -155,31 +177,26 @@ impl TokenSource for BudgetSource {
     }
 
     async fn draw(&self, lease: &RegionLease, tokens: i64) -> (i64, Option<ChargeResult>) {
-        let (stores, owed) = (&self.budgets.context.stores, lease.state.lock().take_owed());
-        let payment = (owed > 0).then(|| lease.charge(0).refund(-owed));
-        let charges = payment.into_iter().chain([Charge { need: 1, taking: Taking::UpTo, ..lease.charge(tokens) }]);
-        let Ok(answer) = stores.global.charge(charges.collect(), None, background_deadline()).await else {
+        let Some(answer) = renewal::draw(&self.budgets.context, true, lease, tokens).await else {
             return (tokens, None);
         };
-        let deposit = vec![pool_charge(lease, 0).refund(answer.taken)];
-        if answer.taken > 0 && stores.regional.charge(deposit, None, background_deadline()).await.is_err() {
-            let lost = answer.taken as u64;
-            self.budgets.table.count(lease, LeaseStats { leased: lost, lost, ..LeaseStats::default() });
-            return (tokens, None);
-        }
-        (tokens, Some(answer))
+        let deposit = pool_charge(lease, 0).refund(answer.taken);
+        let arrived = answer.taken == 0 || self.budgets.deposit(lease.charge(0), deposit, None).await;
+        (tokens, arrived.then_some(answer))
     }
 
-    async fn give_back(&self, lease: &RegionLease, mut tokens: i64) -> LeaseStats {
-        let stores = &self.budgets.context.stores;
-        if tokens > 0 {
-            let withdrawal = Charge { need: 1, taking: Taking::UpTo, ..pool_charge(lease, tokens) };
-            match stores.regional.charge(vec![withdrawal], None, background_deadline()).await {
-                Ok(withdrawn) => tokens = withdrawn.taken,
-                Err(_) => return LeaseStats { lost: tokens as u64, ..LeaseStats::default() },
-            }
+    async fn give_back(&self, lease: &RegionLease, tokens: i64) -> LeaseStats {
+        // Taking a token and returning it renews the pool's expiry, which calls that only probe would let pass.
+        let pool = pool_charge(lease, tokens);
+        let charges = vec![
+            pool.report(1),
+            pool.refund(1),
+            Charge { need: 1, taking: Taking::UpTo, role: Role::Advisory, ..pool },
+        ];
+        let context = &self.budgets.context;
+        match context.stores.regional.deliver(Decision { charges, record: None }, ApplyBy::AnyTime).await {
+            Fate::Applied(outcome) => renewal::refund(context, true, lease, outcome.readings[2].taken).await,
+            _ => LeaseStats { lost: tokens as u64, ..LeaseStats::default() },
         }
-        let owed = lease.state.lock().take_owed();
-        renewal::refund(&stores.global, lease, tokens, owed).await
     }
 }

@@ -13,8 +13,6 @@ pub const LIFETIME: i64 = 10 * SECOND;
 pub struct RegionLeaseState {
     pub account: Account,
     holders: u32,
-    /// Tokens that the policy admitted while a renewal was on its way. The next renewal pays for them.
-    owed: i64,
     last_call: i64,
     expires: i64,
     /// Whether the last renewal left the global bucket too low to go on filling every holder's lease.
@@ -26,16 +24,7 @@ pub struct RegionLeaseState {
 impl RegionLeaseState {
     pub fn new(account: Account, now: i64) -> RegionLeaseState {
         let (last_call, expires, renewal_started) = (now, now + LIFETIME, now);
-        RegionLeaseState {
-            account,
-            holders: 1,
-            owed: 0,
-            last_call,
-            expires,
-            scarce: false,
-            renewal_started,
-            round_trip: 0,
-        }
+        RegionLeaseState { account, holders: 1, last_call, expires, scarce: false, renewal_started, round_trip: 0 }
     }
 
     pub fn note_demand(&mut self, need: i64, take: i64, now: i64) {
@@ -60,14 +49,6 @@ impl RegionLeaseState {
             shortage => shortage,
         }
     }
-
-    pub fn owe(&mut self, tokens: i64) {
-        self.owed = (self.owed + tokens).max(0);
-    }
-
-    pub fn take_owed(&mut self) -> i64 {
-        std::mem::take(&mut self.owed)
-    }
 }
 
 impl LeaseState for RegionLeaseState {
@@ -87,7 +68,7 @@ impl LeaseState for RegionLeaseState {
             (self.expires, account.balance) = (self.last_call + LIFETIME, account.balance - excess);
             return Step::Return(excess);
         }
-        let is_idle = !in_use && account.balance == 0 && self.owed == 0;
+        let is_idle = !in_use && account.balance == 0;
         if let Some(due) = account.tokens_due(1).filter(|&due| is_idle && now < due) {
             // Closing would forget that the bucket is empty, and leave each call of a slow tenant to the policy.
             return Step::SleepUntil(due);
@@ -102,11 +83,7 @@ impl LeaseState for RegionLeaseState {
         if self.account.renewed(asked, answer, now) {
             self.expires = now + LIFETIME;
         }
-        let Some(answer) = answer else {
-            // What a policy admits during an outage is not charged afterwards, or recovery would bring refusals.
-            self.owed = 0;
-            return;
-        };
+        let Some(answer) = answer else { return };
         let plenty = (2 * asked as u64 * u64::from(self.holders)).min(self.account.limit.capacity().div_ceil(2));
         self.scarce = answer.level.is_some_and(|level| level.left < plenty);
         self.round_trip = now - self.renewal_started;

@@ -17,6 +17,7 @@ use super::table::{Lease, LeaseTable};
 use super::{LeaseContext, LeaseStats, LeaseTables, LeaseTier, two_thirds_of_remaining};
 use crate::bucket::{Charge, Taking};
 use crate::limiter::result::ChargeResult;
+use crate::limiter::settlement::PolicyCharge;
 use crate::limiter::tasks::background_deadline;
 
 pub type ReplicaLease = Lease<ReplicaLeaseState>;
@@ -129,7 +130,7 @@ impl TokenSource for BucketSource {
         let (charge, deadline) =
             (Charge { need: 1, taking: Taking::UpTo, ..lease.charge(tokens) }, background_deadline());
         if !self.global {
-            return (tokens, self.leases.context.stores.regional.charge(vec![charge], None, deadline).await.ok());
+            return (tokens, renewal::draw(&self.leases.context, false, lease, tokens).await);
         }
         match self.leases.budgets.try_charge(&charge, None, &self.domain, deadline).await {
             // A short pool is about to be topped up. Only a refusal shows that the global bucket is empty.
@@ -138,11 +139,15 @@ impl TokenSource for BucketSource {
                 | GlobalDraw::FromGlobalStore(result)
                 | GlobalDraw::NothingTaken(result),
             ) => (if result.had_room { result.taken } else { tokens }, Some(result)),
-            Ok(GlobalDraw::NoTokens { .. }) | Err(_) => (tokens, None),
+            Ok(GlobalDraw::NoTokens { unanswered, .. }) | Err(unanswered) => {
+                let unspent = PolicyCharge { charge, global: true, spent: false, store_is_slow: false };
+                self.leases.context.settlement.settle(unanswered, vec![unspent]);
+                (tokens, None)
+            }
         }
     }
 
     async fn give_back(&self, lease: &ReplicaLease, tokens: i64) -> LeaseStats {
-        renewal::refund(self.leases.context.stores.get(self.global), lease, tokens, 0).await
+        renewal::refund(&self.leases.context, self.global, lease, tokens).await
     }
 }

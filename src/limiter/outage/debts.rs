@@ -1,0 +1,275 @@
+//! The bounded table of what one store is owed: usage, reports and refunds by bucket, and releases by slot.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::BuildHasher;
+use std::ops::Bound;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::debt::Debt;
+use super::stats::{DropCause, OutageStats};
+use crate::bucket::{Charge, Key, Limit};
+
+const SHARDS: usize = 64;
+/// The memory for buckets. It holds a million of them with keys of 64 bytes.
+const BUCKET_BYTES: usize = 192 << 20;
+/// Releases and idempotent checks come one for each request, so they get memory of their own to run out of.
+const REQUEST_BYTES: usize = 32 << 20;
+/// What an entry takes besides its key.
+const ENTRY_BYTES: usize = 128;
+
+/// A bucket's key, followed by the eight bytes of the slot that is released, or of 0.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct DebtId(Box<[u8]>);
+
+impl DebtId {
+    fn new(key: &Key, slot: u64) -> DebtId {
+        DebtId([&key.0, &slot.to_be_bytes()[..]].concat().into())
+    }
+
+    /// The debt that `tokens` on this charge's bucket belong to.
+    fn of(charge: &Charge, tokens: i64) -> DebtId {
+        DebtId::new(&charge.key, if tokens < 0 { charge.slot } else { 0 })
+    }
+
+    fn parts(&self) -> (&[u8], u64) {
+        self.0.split_last_chunk().map_or((&[], 0), |(key, &slot)| (key, u64::from_be_bytes(slot)))
+    }
+
+    /// A charge of no tokens on this bucket and slot.
+    fn charge(&self, limit: &Limit) -> Charge {
+        let (key, slot) = self.parts();
+        Charge { slot, ..Charge::new(Key(Bytes::copy_from_slice(key)), *limit, 0).report(0) }
+    }
+}
+
+/// An idempotent check that a policy admitted. It is settled with its record, so that a retry is not charged too.
+pub struct OwedCheck {
+    /// The charges of the check, as reports of what each is owed.
+    pub charges: Vec<Charge>,
+    pub record: Key,
+    pub admitted_at: i64,
+    /// When it was first sent with no reply, if ever.
+    pub unanswered_since: Option<i64>,
+}
+
+impl OwedCheck {
+    fn bytes(&self) -> usize {
+        ENTRY_BYTES + self.charges.iter().map(|charge| size_of::<Charge>() + charge.key.0.len()).sum::<usize>()
+    }
+}
+
+#[derive(Default)]
+struct DebtShard {
+    debts: BTreeMap<DebtId, (Arc<Limit>, Debt)>,
+    /// The limits of recent debts, which new ones share.
+    limits: VecDeque<Arc<Limit>>,
+}
+
+impl DebtShard {
+    fn shared(&mut self, limit: &Limit) -> Arc<Limit> {
+        self.limits.iter().find(|known| ***known == *limit).cloned().unwrap_or_else(|| {
+            let limit = Arc::new(*limit);
+            self.limits.truncate(15);
+            self.limits.push_front(limit.clone());
+            limit
+        })
+    }
+}
+
+/// Everything that one store is owed by this replica.
+pub struct Debts {
+    shards: Box<[Mutex<DebtShard>]>,
+    checks: Mutex<VecDeque<OwedCheck>>,
+    /// The shard and the debt at which the last batch ended.
+    cursor: Mutex<(usize, DebtId)>,
+    unsent: AtomicUsize,
+    bucket_bytes: AtomicUsize,
+    request_bytes: AtomicUsize,
+    /// Whether some thread runs the task that pays these debts.
+    pub has_payer: AtomicBool,
+    stats: Arc<OutageStats>,
+}
+
+impl Debts {
+    pub fn new(stats: Arc<OutageStats>) -> Debts {
+        Debts {
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
+            checks: Mutex::default(),
+            cursor: Mutex::default(),
+            unsent: AtomicUsize::new(0),
+            bucket_bytes: AtomicUsize::new(0),
+            request_bytes: AtomicUsize::new(0),
+            has_payer: AtomicBool::new(false),
+            stats,
+        }
+    }
+
+    /// The number of buckets, slots and checks with tokens that wait to be sent.
+    pub fn unsent(&self) -> usize {
+        self.unsent.load(SeqCst)
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.unsent() > 0
+    }
+
+    /// The tokens that the store's readings of this bucket lack.
+    pub fn unrecorded(&self, key: &Key) -> i64 {
+        let id = DebtId::new(key, 0);
+        self.shard(&id).lock().debts.get(&id).map_or(0, |(_, debt)| debt.tokens + debt.in_flight)
+    }
+
+    /// Owes `tokens` that were admitted `at` that time, or counts them as dropped.
+    pub fn add(&self, charge: &Charge, tokens: i64, at: i64, now: i64) {
+        let added = self
+            .update(DebtId::of(charge, tokens), Some(&charge.limit), |limit, debt| debt.add(limit, tokens, at, now));
+        match added {
+            Some(expired) => {
+                expired.into_iter().for_each(|it| self.stats.count_dropped(charge, it, DropCause::Expired))
+            }
+            None => self.stats.count_dropped(charge, tokens, DropCause::MemoryFull),
+        }
+    }
+
+    /// Notes tokens whose fate is not known yet. Unless it returns `false`, [`Debts::end_flight`] must follow.
+    pub fn begin_flight(&self, charge: &Charge, tokens: i64) -> bool {
+        self.update(DebtId::of(charge, tokens), Some(&charge.limit), |_, debt| debt.begin_flight(tokens)).is_some()
+    }
+
+    pub fn end_flight(&self, charge: &Charge, tokens: i64) {
+        self.update(DebtId::of(charge, tokens), None, |_, debt| debt.end_flight(tokens));
+    }
+
+    /// A charge of no tokens for each of the next debts that wait to be sent. Every debt gets its turn.
+    pub fn next_batch(&self, most: usize) -> Vec<Charge> {
+        let (mut batch, (index, last)) = (Vec::new(), &mut *self.cursor.lock());
+        for _ in 0..SHARDS {
+            let shard = self.shards[*index].lock();
+            let after = shard.debts.range((Bound::Excluded(&*last), Bound::Unbounded));
+            for (id, (limit, _)) in after.filter(|(_, (_, debt))| debt.tokens != 0) {
+                batch.push(id.charge(limit));
+                if batch.len() == most {
+                    *last = id.clone();
+                    return batch;
+                }
+            }
+            (*index, *last) = ((*index + 1) % SHARDS, DebtId::default());
+        }
+        batch
+    }
+
+    /// A charge of no tokens for this bucket, if it has a debt that waits to be sent.
+    pub fn find(&self, key: &Key) -> Option<Charge> {
+        let id = DebtId::new(key, 0);
+        self.shard(&id).lock().debts.get(&id).filter(|(_, debt)| debt.tokens != 0).map(|(limit, _)| id.charge(limit))
+    }
+
+    /// Drops what no longer counts of a debt.
+    pub fn expire(&self, charge: &Charge, now: i64) {
+        let expired = self.update(DebtId::new(&charge.key, charge.slot), None, |limit, debt| debt.expire(limit, now));
+        self.stats.count_dropped(charge, expired.unwrap_or(0), DropCause::Expired);
+    }
+
+    /// Puts a debt in flight. Returns its tokens, and when the oldest was admitted.
+    pub fn take(&self, charge: &Charge) -> Option<(i64, i64)> {
+        let take = |_: &Limit, debt: &mut Debt| {
+            if debt.tokens != 0 {
+                debt.begin_flight(debt.tokens);
+            }
+            (std::mem::take(&mut debt.tokens), debt.since)
+        };
+        self.update(DebtId::new(&charge.key, charge.slot), None, take).filter(|&(tokens, _)| tokens != 0)
+    }
+
+    /// Drops the usage that a bucket is owed, because it has been reset.
+    pub fn drop_bucket(&self, key: &Key) {
+        if let Some(charge) = self.find(key) {
+            self.drop_debt(&charge, DropCause::Reset);
+        }
+    }
+
+    /// Drops everything that waits to be sent, and returns the number of tokens.
+    pub fn drop_all(&self, cause: DropCause) -> u64 {
+        let mut tokens = 0;
+        while let Some(check) = self.pop_check() {
+            for charge in &check.charges {
+                self.stats.count_dropped(charge, charge.take, cause);
+                tokens += charge.take.unsigned_abs();
+            }
+        }
+        while self.has_unsent() {
+            tokens += self.next_batch(1024).iter().map(|debt| self.drop_debt(debt, cause).unsigned_abs()).sum::<u64>();
+        }
+        tokens
+    }
+
+    fn drop_debt(&self, charge: &Charge, cause: DropCause) -> i64 {
+        let id = DebtId::new(&charge.key, charge.slot);
+        let tokens = self.update(id, None, |_, debt| std::mem::take(&mut debt.tokens)).unwrap_or(0);
+        self.stats.count_dropped(charge, tokens, cause);
+        tokens
+    }
+
+    /// Gives the check back if there is no memory for it.
+    pub fn push_check(&self, check: OwedCheck) -> Result<(), OwedCheck> {
+        if !reserve(&self.request_bytes, check.bytes(), REQUEST_BYTES) {
+            return Err(check);
+        }
+        self.unsent.fetch_add(1, SeqCst);
+        check.charges.iter().for_each(|charge| _ = self.begin_flight(charge, charge.take));
+        self.checks.lock().push_back(check);
+        Ok(())
+    }
+
+    pub fn pop_check(&self) -> Option<OwedCheck> {
+        let check = self.checks.lock().pop_front()?;
+        self.request_bytes.fetch_sub(check.bytes(), Relaxed);
+        self.unsent.fetch_sub(1, SeqCst);
+        check.charges.iter().for_each(|charge| self.end_flight(charge, charge.take));
+        Some(check)
+    }
+
+    /// Changes a debt, and removes it once it is paid. Given a `limit`, it creates the debt if there is memory.
+    fn update<T>(&self, id: DebtId, limit: Option<&Limit>, change: impl FnOnce(&Limit, &mut Debt) -> T) -> Option<T> {
+        let mut shard = self.shard(&id).lock();
+        let (used, budget) =
+            if id.parts().1 == 0 { (&self.bucket_bytes, BUCKET_BYTES) } else { (&self.request_bytes, REQUEST_BYTES) };
+        let (bytes, limit) = (ENTRY_BYTES + id.0.len(), limit.map(|limit| shard.shared(limit)));
+        let mut entry = match shard.debts.entry(id) {
+            std::collections::btree_map::Entry::Occupied(entry) => entry,
+            vacant => {
+                let limit = limit.clone().filter(|_| reserve(used, bytes, budget))?;
+                vacant.insert_entry((limit, Debt::default()))
+            }
+        };
+        let (kept_limit, debt) = entry.get_mut();
+        if let Some(limit) = limit {
+            *kept_limit = limit;
+        }
+        let was_unsent = debt.tokens != 0;
+        let result = change(kept_limit, debt);
+        match (was_unsent, debt.tokens != 0) {
+            (false, true) => _ = self.unsent.fetch_add(1, SeqCst),
+            (true, false) => _ = self.unsent.fetch_sub(1, SeqCst),
+            _ => {}
+        }
+        if debt.is_paid() {
+            entry.remove();
+            used.fetch_sub(bytes, Relaxed);
+        }
+        Some(result)
+    }
+
+    fn shard(&self, id: &DebtId) -> &Mutex<DebtShard> {
+        &self.shards[foldhash::fast::FixedState::default().hash_one(&id.0) as usize % SHARDS]
+    }
+}
+
+fn reserve(used: &AtomicUsize, bytes: usize, budget: usize) -> bool {
+    used.fetch_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|&total| total <= budget)).is_ok()
+}

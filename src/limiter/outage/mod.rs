@@ -1,0 +1,47 @@
+//! What a replica remembers so that an outage neither loses usage nor invents any.
+//!
+//! `readings` keeps the last level of each slow bucket, from which the fallback starts. `debts` keeps what a store has
+//! missed, and `stats` counts what became of it. None of them does I/O: the module `settlement` pays the debts.
+
+mod debt;
+mod debts;
+mod readings;
+mod stats;
+
+use std::sync::Arc;
+
+pub use self::debts::{Debts, OwedCheck};
+pub use self::readings::Readings;
+pub use self::stats::{DropCause, OutageReport, OutageStats, OwedKind, OwedTotals};
+use crate::bucket::Key;
+use crate::store::EmbeddedStore;
+
+/// The suffix of the key of a region's fallback bucket, in the regional store.
+pub const REGION_SUFFIX: &str = "#region";
+
+/// A replica's memory of outages, which its threads share.
+pub struct OutageState {
+    pub local: Arc<EmbeddedStore>,
+    pub readings: Readings,
+    pub stats: Arc<OutageStats>,
+    regional_debts: Debts,
+    global_debts: Debts,
+}
+
+impl OutageState {
+    pub fn new(local: Arc<EmbeddedStore>) -> OutageState {
+        let stats = Arc::new(OutageStats::default());
+        let [regional_debts, global_debts] = [(); 2].map(|()| Debts::new(stats.clone()));
+        OutageState { readings: Readings::new(local.clone()), local, stats, regional_debts, global_debts }
+    }
+
+    pub fn debts(&self, global: bool) -> &Debts {
+        if global { &self.global_debts } else { &self.regional_debts }
+    }
+
+    /// Forgets what a bucket held before it was reset.
+    pub fn forget(&self, key: &Key) {
+        self.readings.forget(key);
+        [false, true].into_iter().for_each(|global| self.debts(global).drop_bucket(key));
+    }
+}

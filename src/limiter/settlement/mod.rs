@@ -1,0 +1,230 @@
+//! Brings a store in line with what callers were told while it did not answer.
+//!
+//! This file works out what is owed, once the fate of a decision is known. `payer` sends it when the store is back.
+
+mod payer;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+
+use super::client::{StoreClients, Unanswered};
+use super::outage::{DropCause, OutageState, OwedCheck};
+use super::tasks::Tasks;
+use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, Key, Taking};
+use crate::store::{ApplyBy, Fate};
+
+/// A charge that its store did not answer, and what the caller was told of it.
+pub struct PolicyCharge {
+    pub charge: Charge,
+    /// Whether its bucket is in the global store.
+    pub global: bool,
+    /// Whether the answer means that its tokens were spent.
+    pub spent: bool,
+    /// Whether the global store is only slow, so that it is paid for a rate too.
+    pub store_is_slow: bool,
+}
+
+impl PolicyCharge {
+    /// The tokens that the store must be told of if it missed the charge.
+    ///
+    /// Rates are not charged afterwards, so that recovery brings no wave of refusals. A slot is not either, since its
+    /// release may already have come and gone.
+    fn owed(&self) -> i64 {
+        let Charge { limit, take, taking, .. } = self.charge;
+        let is_kept = match take {
+            ..0 => is_refund_kept(&self.charge),
+            _ => limit.is_quota() || taking == Taking::Always || self.store_is_slow,
+        };
+        if self.spent && is_kept && (take < 0 || limit.algorithm() != Algorithm::Concurrent) { take } else { 0 }
+    }
+}
+
+/// A refund to a rate is not worth keeping, since the tokens come back by themselves.
+fn is_refund_kept(refund: &Charge) -> bool {
+    refund.limit.is_quota() || refund.limit.allows_debt() || refund.is_release()
+}
+
+/// One thread's way to add to the replica's debts, and to have them paid.
+pub struct Settlement {
+    stores: StoreClients,
+    outage: Arc<OutageState>,
+    tasks: Tasks,
+}
+
+impl Settlement {
+    pub fn new(stores: StoreClients, outage: Arc<OutageState>, tasks: Tasks) -> Rc<Settlement> {
+        Rc::new(Settlement { stores, outage, tasks })
+    }
+
+    /// Notes that a policy has answered a call.
+    pub fn count_policy_answer(&self, admitted: bool) {
+        self.outage.stats.note_failure(self.outage.local.now());
+        self.outage.stats.count_policy_answer(admitted);
+    }
+
+    /// Counts a charge that was sent once, and may or may not have been applied.
+    pub fn count_unknown(&self, charge: &Charge) {
+        self.outage.stats.count_unknown(charge, charge.take);
+    }
+
+    /// Settles the charges of an unanswered decision as soon as its fate is known.
+    pub fn settle(self: &Rc<Self>, mut unanswered: Unanswered, charges: Vec<PolicyCharge>) {
+        let (this, at) = (self.clone(), self.outage.local.now());
+        if let Some(fate) = (&mut unanswered.fate).now_or_never() {
+            return self.settle_by_fate(fate, charges, unanswered.record, at);
+        }
+        let flights: Vec<_> = charges.iter().map(|it| self.begin_flight(it.global, &it.charge, it.owed())).collect();
+        self.tasks.spawn(async move {
+            let fate = unanswered.fate.await;
+            flights.into_iter().for_each(Flight::finish);
+            this.settle_by_fate(fate, charges, unanswered.record, at);
+        });
+    }
+
+    /// Sends a refund or a usage report that no caller waits for, and keeps it if the store misses it.
+    /// `charged_at` is when its tokens were taken or used, since they count only in that window.
+    pub fn send(
+        self: &Rc<Self>,
+        global: bool,
+        charge: Charge,
+        record: Option<IdempotencyRecord>,
+        charged_at: Option<i64>,
+    ) {
+        let this = self.clone();
+        self.tasks.spawn(async move { this.send_and_wait(global, charge, record, charged_at).await });
+    }
+
+    /// Returns whether the store has applied it.
+    pub async fn send_and_wait(
+        self: &Rc<Self>,
+        global: bool,
+        charge: Charge,
+        record: Option<IdempotencyRecord>,
+        charged_at: Option<i64>,
+    ) -> bool {
+        let at = charged_at.unwrap_or_else(|| self.outage.local.now());
+        let apply_by = charged_at.map_or(ApplyBy::AnyTime, |at| payer::apply_by(&charge, at));
+        let flight = self.begin_flight(global, &charge, charge.take);
+        let fate = self.stores.get(global).deliver(Decision { charges: vec![charge.clone()], record }, apply_by).await;
+        flight.finish();
+        let applied = matches!(fate, Fate::Applied(_));
+        self.settle_by_fate(fate, vec![PolicyCharge { charge, global, spent: true, store_is_slow: false }], None, at);
+        applied
+    }
+
+    /// Deals with the part of a refund that its bucket could not return.
+    ///
+    /// The refund may have overtaken another replica's settlement, so just after an outage it is tried again.
+    pub fn keep_short_refund(self: &Rc<Self>, global: bool, refund: &Charge, taken: i64, at: Option<i64>) {
+        if refund.take >= taken || refund.is_release() || !is_refund_kept(refund) {
+            return;
+        }
+        let (short, now) = (refund.take - taken, self.outage.local.now());
+        if self.outage.stats.failed_lately(now) {
+            self.owe(global, refund, short, at.unwrap_or(now));
+        } else {
+            self.outage.stats.count_dropped(refund, short, DropCause::NotCharged);
+        }
+    }
+
+    fn settle_by_fate(
+        self: &Rc<Self>,
+        fate: Fate,
+        charges: Vec<PolicyCharge>,
+        record: Option<IdempotencyRecord>,
+        at: i64,
+    ) {
+        let stats = &self.outage.stats;
+        if let Some(IdempotencyRecord::Store(key)) = &record
+            && !matches!(fate, Fate::Applied(_))
+            && self.owe_check(&charges, key, &fate, at)
+        {
+            return;
+        }
+        // A refused check must be decided afresh, so the record of its late admission goes with the first refund.
+        let mut record = record
+            .map(|(IdempotencyRecord::Store(key) | IdempotencyRecord::Delete(key))| IdempotencyRecord::Delete(key));
+        for (index, item) in charges.iter().enumerate() {
+            let (charge, global, owed) = (&item.charge, item.global, item.owed());
+            match &fate {
+                Fate::Applied(outcome) if outcome.repeated => {}
+                Fate::Applied(outcome) => match outcome.readings[index].taken {
+                    taken if charge.take < 0 => self.keep_short_refund(global, charge, taken, Some(at)),
+                    0 => self.owe(global, charge, owed, at),
+                    taken if !item.spent => {
+                        self.send(global, charge.refund(taken), record.take().filter(|_| !global), Some(outcome.now))
+                    }
+                    _ => {}
+                },
+                Fate::NotApplied if owed == 0 && charge.take < 0 => {
+                    stats.count_dropped(charge, charge.take, DropCause::Expired)
+                }
+                Fate::NotApplied => self.owe(global, charge, owed, at),
+                // A release does no harm if it is applied twice, or to a slot that was never taken.
+                Fate::Unknown if charge.is_release() || (charge.slot != 0 && !item.spent) => {
+                    self.owe(global, charge, -1, at)
+                }
+                Fate::Unknown if owed != 0 || charge.limit.is_quota() => stats.count_unknown(charge, charge.take),
+                Fate::Unknown => {}
+            }
+        }
+    }
+
+    /// Owes an idempotent check as a whole. Returns `false` if its charges must be dealt with one by one.
+    fn owe_check(self: &Rc<Self>, charges: &[PolicyCharge], record: &Key, fate: &Fate, at: i64) -> bool {
+        if charges.iter().any(|it| it.global || it.charge.take < 0) || charges.iter().all(|it| it.owed() == 0) {
+            return false;
+        }
+        let report = |it: &PolicyCharge| Charge { key: it.charge.key.detached(), ..it.charge.report(it.owed()) };
+        let check = OwedCheck {
+            charges: charges.iter().map(report).collect(),
+            record: record.clone(),
+            admitted_at: at,
+            unanswered_since: (*fate == Fate::Unknown).then_some(at),
+        };
+        let is_owed = self.outage.debts(false).push_check(check).is_ok();
+        self.start_payer(false);
+        is_owed
+    }
+
+    fn owe(self: &Rc<Self>, global: bool, charge: &Charge, tokens: i64, at: i64) {
+        if tokens != 0 {
+            self.outage.debts(global).add(charge, tokens, at, self.outage.local.now());
+            self.start_payer(global);
+        }
+    }
+
+    fn begin_flight(&self, global: bool, charge: &Charge, tokens: i64) -> Flight {
+        let noted = tokens != 0 && self.outage.debts(global).begin_flight(charge, tokens);
+        Flight { outage: self.outage.clone(), global, charge: charge.report(tokens), noted, finished: tokens == 0 }
+    }
+}
+
+/// Tokens that wait for a store's reply. If the replica stops first, they are counted as of unknown fate.
+struct Flight {
+    outage: Arc<OutageState>,
+    global: bool,
+    charge: Charge,
+    /// Whether the table of debts holds the tokens as in flight.
+    noted: bool,
+    finished: bool,
+}
+
+impl Flight {
+    fn finish(mut self) {
+        self.finished = true;
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        if self.noted {
+            self.outage.debts(self.global).end_flight(&self.charge, self.charge.take);
+        }
+        if !self.finished {
+            self.outage.stats.count_unknown(&self.charge, self.charge.take);
+        }
+    }
+}
