@@ -26,21 +26,27 @@ static_resources:
                   virtual_hosts:
                     - name: api
                       domains: ["*"]
-                      rate_limits:
-                        - actions: &tenant_and_route
-                            - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
-                            - metadata:
-                                descriptor_key: route
-                                source: ROUTE_ENTRY
-                                metadata_key: {key: tidegate, path: [{key: route}]}
-                                default_value: other
+                      # Envoy ignores hits_addend in a virtual host's own rate_limits, and honours it here.
+                      typed_per_filter_config:
+                        tidegate_fail_open: &descriptors
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          rate_limits:
+                            - actions:
+                                - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
+                                - metadata:
+                                    descriptor_key: route
+                                    source: ROUTE_ENTRY
+                                    metadata_key: {key: tidegate, path: [{key: route}]}
+                                    default_value: other
                       routes:
                         - match: {path_separated_prefix: /login, case_sensitive: false}
                           metadata: {filter_metadata: {tidegate: {route: /login}}}
-                          route:
-                            cluster: backend
-                            # In place of the virtual host's entry: stage 1 is the filter that fails closed.
-                            rate_limits: [{stage: 1, actions: *tenant_and_route}]
+                          route: {cluster: backend}
+                          # This route gives its descriptors to the filter that fails closed, and none to the other.
+                          typed_per_filter_config:
+                            tidegate_fail_closed: *descriptors
+                            tidegate_fail_open:
+                              "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
                         - match: {path_separated_prefix: /export, case_sensitive: false}
                           metadata: {filter_metadata: {tidegate: {route: /export}}}
                           route: {cluster: backend}
@@ -48,6 +54,7 @@ static_resources:
                           metadata: {filter_metadata: {tidegate: {route: "/orders/:id"}}}
                           route: {cluster: backend}
                         - match: {prefix: /}
+                          metadata: {filter_metadata: {tidegate: {route: other}}}
                           route: {cluster: backend}
 
                 http_filters:
@@ -71,6 +78,10 @@ static_resources:
                       timeout: 0.02s
                       failure_mode_deny: false
                       enable_x_ratelimit_headers: DRAFT_VERSION_03
+                      # The content type of tidegate's refusal body. Envoy sets it on refusals alone.
+                      response_headers_to_add: &problem_json
+                        - header: {key: content-type, value: application/problem+json}
+                          append_action: OVERWRITE_IF_EXISTS_OR_ADD
                       rate_limit_service: &tidegate
                         transport_api_version: V3
                         grpc_service:
@@ -90,11 +101,11 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
-                      stage: 1
                       timeout: 0.02s
                       failure_mode_deny: true
                       status_on_error: {code: ServiceUnavailable}
                       enable_x_ratelimit_headers: DRAFT_VERSION_03
+                      response_headers_to_add: *problem_json
                       rate_limit_service: *tidegate
 
                   # What this Envoy lets through when tidegate is unreachable. It always applies, so set it above
@@ -117,8 +128,11 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog
                       log_format:
                         json_format:
-                          status: "%RESPONSE_CODE%"
+                          # `tidegate replay` needs the time and the value of each descriptor entry.
+                          start_time: "%START_TIME(%Y-%m-%dT%H:%M:%S.%6fZ)%"
+                          x_tenant: "%REQ(x-tenant-id)%"
                           route: "%METADATA(ROUTE:tidegate:route)%"
+                          status: "%RESPONSE_CODE%"
                           # The rules' version, and the rule that refused, or would have but for shadow mode.
                           tidegate: "%DYNAMIC_METADATA(envoy.filters.http.ratelimit)%"
 

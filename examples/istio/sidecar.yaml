@@ -42,6 +42,10 @@ spec:
             timeout: 0.02s
             failure_mode_deny: false
             enable_x_ratelimit_headers: DRAFT_VERSION_03
+            # The content type of tidegate's refusal body. Envoy sets it on refusals alone.
+            response_headers_to_add:
+              - header: {key: content-type, value: application/problem+json}
+                append_action: OVERWRITE_IF_EXISTS_OR_ADD
             rate_limit_service:
               transport_api_version: V3
               grpc_service:
@@ -57,28 +61,32 @@ spec:
       patch:
         operation: MERGE
         value:
-          rate_limits:
-            - actions:
-                - &tenant
-                  metadata:
-                    descriptor_key: tenant
-                    metadata_key: {key: envoy.filters.http.jwt_authn, path: [{key: payload}, {key: tenant}]}
-                    default_value: anonymous
-            - actions:
-                - *tenant
-                - header_value_match:
-                    descriptor_key: route
-                    descriptor_value: /login
-                    headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+login([/;?]\C*)?'}}}]
-            - actions:
-                - *tenant
-                - header_value_match:
-                    descriptor_key: route
-                    descriptor_value: /export
-                    headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+export([/;?]\C*)?'}}}]
-            - actions:
-                - *tenant
-                - header_value_match:
-                    descriptor_key: route
-                    descriptor_value: /orders/:id
-                    headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+orders/\C*'}}}]
+          # Envoy ignores hits_addend in a virtual host's own rate_limits, and honours it here.
+          typed_per_filter_config:
+            envoy.filters.http.ratelimit:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+              rate_limits:
+                - actions:
+                    - &tenant
+                      metadata:
+                        descriptor_key: tenant
+                        metadata_key: {key: envoy.filters.http.jwt_authn, path: [{key: payload}, {key: tenant}]}
+                        default_value: anonymous
+                - actions:
+                    - *tenant
+                    - header_value_match:
+                        descriptor_key: route
+                        descriptor_value: /login
+                        headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+login([/;?]\C*)?'}}}]
+                - actions:
+                    - *tenant
+                    - header_value_match:
+                        descriptor_key: route
+                        descriptor_value: /export
+                        headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+export([/;?]\C*)?'}}}]
+                - actions:
+                    - *tenant
+                    - header_value_match:
+                        descriptor_key: route
+                        descriptor_value: /orders/:id
+                        headers: [{name: ":path", string_match: {safe_regex: {regex: '(?i)/+orders/\C*'}}}]

@@ -3,7 +3,7 @@
 
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitRequest;
 use prost::Message;
-use tidegate::api::wire::{DecodeError, decode, override_unit};
+use tidegate::api::wire::{DecodeError, decode, override_period};
 use tidegate::limiter::{Descriptor, MAX_DESCRIPTORS, MAX_ENTRIES, Override};
 use tidegate::rules::Entry;
 
@@ -36,7 +36,7 @@ fn descriptors(request: &RateLimitRequest) -> Option<Vec<Descriptor<'_>>> {
         }
         let entries = descriptor.entries.iter();
         let limit = descriptor.limit.as_ref().map(|limit| {
-            override_unit(limit.unit as u64).map(|unit| Override { count: limit.requests_per_unit, unit })
+            override_period(limit.unit as u64, None).map(|period| Override { count: limit.requests_per_unit, period })
         });
         descriptors.push(Descriptor {
             entries: entries.map(|entry| Entry { key: entry.key.as_bytes(), value: entry.value.as_bytes() }).collect(),

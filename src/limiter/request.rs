@@ -35,10 +35,11 @@ pub struct Descriptor<'a> {
     pub limit: Option<Override>,
 }
 
+/// A fixed window that the caller sends with a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Override {
     pub count: u32,
-    pub unit: Period,
+    pub period: Period,
 }
 
 /// A mistake of the caller's configuration, which no end user can cause.
@@ -54,6 +55,8 @@ pub enum InvalidRequest {
     TooManyEntries,
     #[error("a descriptor's limit needs a unit from SECOND to YEAR")]
     OverrideUnit,
+    #[error("a descriptor's limit needs a unit_multiplier of at least 1, and a period of at most a year")]
+    OverridePeriod,
 }
 
 /// Why a call got no decision.

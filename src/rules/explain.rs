@@ -22,6 +22,7 @@ pub struct Explanation<'r> {
     /// `None` leaves it to `ON_FAILURE`.
     pub on_failure: Option<Policy>,
     pub names_slot: bool,
+    pub marks_report: bool,
 }
 
 /// A node that matches one entry, and the effect that it has.
@@ -52,11 +53,12 @@ pub struct ReachedBucket<'r> {
 impl Domain {
     pub fn explain(&self, entries: &[Entry<'_>]) -> Explanation<'_> {
         let matches = self.lookup(entries, None);
-        let entries = &entries[..entries.len() - usize::from(matches.names_slot)];
+        let entries = &entries[..entries.len() - usize::from(matches.names_slot || matches.marks_report)];
         let mut explainer = Explainer { domain: self, entries, matches: &matches, nodes: Vec::new() };
         explainer.descend(&self.children, 0);
 
-        let buckets = matches.reached().map(|(rule, unenforced, cost)| ReachedBucket {
+        let charged = matches.reached().filter(|(rule, ..)| !matches.marks_report || rule.limit.allows_debt());
+        let buckets = charged.map(|(rule, unenforced, cost)| ReachedBucket {
             rule: &rule.id,
             limit: rule.describe(),
             enforced: !unenforced && !rule.shadow && self.mode == Mode::Enforce,
@@ -72,6 +74,7 @@ impl Domain {
             buckets: buckets.collect(),
             on_failure: matches.on_failure,
             names_slot: matches.names_slot,
+            marks_report: matches.marks_report,
         }
     }
 }

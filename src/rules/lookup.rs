@@ -9,11 +9,11 @@ use std::ops::ControlFlow;
 use smallvec::SmallVec;
 
 use super::canary::{CanaryMembership, Enforcement};
-use super::tree::{Children, LevelSets, MAX_DEPTH, Node, VisibleTo};
+use super::tree::{Children, LevelSets, MAX_DEPTH, Node, NodeId, VisibleTo};
 use super::{Domain, Entry, Policy, RateLimit, Rule};
-use crate::bucket::Algorithm;
 
 const SLOT_KEY: &[u8] = b"slot";
+const REPORT_KEY: &[u8] = b"report";
 
 /// The rules and settings that apply to one descriptor.
 #[derive(Default)]
@@ -31,8 +31,10 @@ pub struct Matches<'r> {
     pub shadow_cost: u64,
     /// The policy of the deepest node that has one, or else the domain's.
     pub on_failure: Option<Policy>,
-    /// Whether the last entry names a concurrency slot, and so was not matched.
+    /// Whether the last entry is `slot=ID`, which names a concurrency slot and was not matched.
     pub names_slot: bool,
+    /// Whether the last entry is `report=ANYTHING`, which marks a usage report and was not matched.
+    pub marks_report: bool,
 }
 
 impl<'r> Matches<'r> {
@@ -48,14 +50,23 @@ impl<'r> Matches<'r> {
 impl Domain {
     /// `request_tenant` places the descriptor in a canary when it has no tenant entry of its own.
     pub fn lookup(&self, entries: &[Entry<'_>], request_tenant: Option<&[u8]>) -> Matches<'_> {
-        if let [rest @ .., Entry { key: SLOT_KEY, .. }] = entries {
-            let matches = self.walk(rest, request_tenant);
-            let counts_slots = |rule: &&Rule| rule.limit.algorithm() == Algorithm::Concurrent;
-            if matches.enforced.iter().chain(&matches.shadow).any(counts_slots) {
-                return Matches { names_slot: true, ..matches };
-            }
+        if let [rest @ .., Entry { key: key @ (SLOT_KEY | REPORT_KEY), .. }] = entries
+            && !self.has_node_after(&self.children, rest, key)
+        {
+            let (names_slot, marks_report) = (*key == SLOT_KEY, *key == REPORT_KEY);
+            return Matches { names_slot, marks_report, ..self.walk(rest, request_tenant) };
         }
         self.walk(entries, request_tenant)
+    }
+
+    /// Whether any path that matches `entries` goes on with `key`. Such a key is the rules' own, whatever its value.
+    fn has_node_after(&self, children: &Children, entries: &[Entry<'_>], key: &[u8]) -> bool {
+        let [first, rest @ ..] = entries else { return children.contains_key(key) };
+        let visit = |id: NodeId| match self.has_node_after(&self.nodes[id].children, rest, key) {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        };
+        children.get(first.key).is_some_and(|siblings| siblings.index.find(first.value, visit).is_break())
     }
 
     fn walk(&self, entries: &[Entry<'_>], request_tenant: Option<&[u8]>) -> Matches<'_> {

@@ -15,6 +15,19 @@ static_resources:
                   virtual_hosts:
                     - name: api
                       domains: ["*"]
+                      typed_per_filter_config:
+                        envoy.filters.http.ratelimit:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          rate_limits:
+                            # Takes a slot when the request arrives.
+                            - actions: &tenant_and_slot
+                                - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
+                                - request_headers: {header_name: x-slot-id, descriptor_key: slot}
+                            # Frees it when the response ends or the client leaves. A refund that ends in a slot
+                            # entry gives nothing back to other limits.
+                            - actions: *tenant_and_slot
+                              apply_on_stream_done: true
+                              hits_addend: {number: 1, is_negative_hits: true}
                       routes:
                         - match: {prefix: /}
                           # Shorter than the slot's timeout in rules.yaml, so that no slot expires while in use.
@@ -38,18 +51,13 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
                       enable_x_ratelimit_headers: DRAFT_VERSION_03
+                      # The content type of tidegate's refusal body. Envoy sets it on refusals alone.
+                      response_headers_to_add:
+                        - header: {key: content-type, value: application/problem+json}
+                          append_action: OVERWRITE_IF_EXISTS_OR_ADD
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: tidegate}}
-                      rate_limits:
-                        # Takes a slot when the request arrives.
-                        - actions: &tenant_and_slot
-                            - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
-                            - request_headers: {header_name: x-slot-id, descriptor_key: slot}
-                        # Frees it when the response ends or the client leaves.
-                        - actions: *tenant_and_slot
-                          apply_on_stream_done: true
-                          hits_addend: {number: 1, is_negative_hits: true}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

@@ -15,6 +15,18 @@ static_resources:
                   virtual_hosts:
                     - name: api
                       domains: ["*"]
+                      typed_per_filter_config:
+                        envoy.filters.http.ratelimit:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          rate_limits:
+                            # Reserves the most that one request can use.
+                            - actions: &tenant
+                                - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
+                              hits_addend: {number: 4000}
+                            # Refunds what the backend says it left. A refusal has no such header, so it refunds nothing.
+                            - actions: *tenant
+                              apply_on_stream_done: true
+                              hits_addend: {format: "%RESP(x-unused-tokens)%", is_negative_hits: true}
                       routes:
                         - match: {prefix: /}
                           route: {cluster: backend, timeout: 120s}
@@ -33,18 +45,13 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
                       enable_x_ratelimit_headers: DRAFT_VERSION_03
+                      # The content type of tidegate's refusal body. Envoy sets it on refusals alone.
+                      response_headers_to_add:
+                        - header: {key: content-type, value: application/problem+json}
+                          append_action: OVERWRITE_IF_EXISTS_OR_ADD
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: tidegate}}
-                      rate_limits:
-                        # Reserves the most that one request can use.
-                        - actions: &tenant
-                            - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
-                          hits_addend: {number: 4000}
-                        # Refunds what the backend says it left. A refusal has no such header, so it refunds nothing.
-                        - actions: *tenant
-                          apply_on_stream_done: true
-                          hits_addend: {format: "%RESP(x-unused-tokens)%", is_negative_hits: true}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

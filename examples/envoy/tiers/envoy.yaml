@@ -15,6 +15,13 @@ static_resources:
                   virtual_hosts:
                     - name: api
                       domains: ["*"]
+                      typed_per_filter_config:
+                        envoy.filters.http.ratelimit:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          rate_limits:
+                            - actions:
+                                - request_headers: {header_name: x-plan, descriptor_key: plan}
+                                - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
                       routes:
                         - match: {prefix: /}
                           route: {cluster: backend}
@@ -36,13 +43,13 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
                       enable_x_ratelimit_headers: DRAFT_VERSION_03
+                      # The content type of tidegate's refusal body. Envoy sets it on refusals alone.
+                      response_headers_to_add:
+                        - header: {key: content-type, value: application/problem+json}
+                          append_action: OVERWRITE_IF_EXISTS_OR_ADD
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: tidegate}}
-                      rate_limits:
-                        - actions:
-                            - request_headers: {header_name: x-plan, descriptor_key: plan}
-                            - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

@@ -15,6 +15,21 @@ static_resources:
                   virtual_hosts:
                     - name: api
                       domains: ["*"]
+                      typed_per_filter_config:
+                        envoy.filters.http.ratelimit:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          rate_limits:
+                            # Asks for admission: one request, and any budget left.
+                            - actions:
+                                - &tenant
+                                  request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
+                            # Reports the usage. The last entry marks the call as a report, so that no other limit
+                            # counts it. Envoy sends nothing when the header is missing.
+                            - actions:
+                                - *tenant
+                                - generic_key: {descriptor_key: report, descriptor_value: usage}
+                              apply_on_stream_done: true
+                              hits_addend: {format: "%RESP(x-usage-tokens)%"}
                       routes:
                         - match: {prefix: /}
                           route: {cluster: backend, timeout: 120s}
@@ -33,19 +48,13 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
                       enable_x_ratelimit_headers: DRAFT_VERSION_03
+                      # The content type of tidegate's refusal body. Envoy sets it on refusals alone.
+                      response_headers_to_add:
+                        - header: {key: content-type, value: application/problem+json}
+                          append_action: OVERWRITE_IF_EXISTS_OR_ADD
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: tidegate}}
-                      rate_limits:
-                        # Asks for admission: one request, and any budget left.
-                        - actions: &tenant
-                            - request_headers: {header_name: x-tenant-id, descriptor_key: tenant}
-                        # Reports the usage. Envoy sends nothing when the format yields no number, and it must
-                        # not for 0, which would ask for admission again.
-                        - actions: *tenant
-                          apply_on_stream_done: true
-                          hits_addend:
-                            format: "%CEL(response.headers['x-usage-tokens'] == '0' ? '' : response.headers['x-usage-tokens'])%"
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

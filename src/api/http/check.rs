@@ -2,6 +2,7 @@
 
 use http::header::RETRY_AFTER;
 
+use super::proto_json::Integer;
 use super::{HttpError, Response, TraceHeaders, json, parse, status_of};
 use crate::limiter::{Descriptor, Limiter, Rejection, Request, Verdict, ceil_millis, ceil_seconds};
 use crate::rules::Entry;
@@ -13,8 +14,8 @@ struct CheckRequest {
     tenant_id: String,
     route_id: Option<String>,
     domain: Option<String>,
-    cost: Option<u64>,
-    rule_version: Option<u64>,
+    cost: Option<Integer<u64>>,
+    rule_version: Option<Integer<u64>>,
     request_id: Option<String>,
 }
 
@@ -41,10 +42,10 @@ pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &TraceHeader
     entries.extend(check.route_id.as_ref().map(|id| Entry { key: domain.route_key.as_bytes(), value: id.as_bytes() }));
     let request = Request {
         domain: domain.name.as_bytes(),
-        descriptors: vec![Descriptor { entries, hits: check.cost, ..Default::default() }],
+        descriptors: vec![Descriptor { entries, hits: check.cost.map(|cost| cost.0), ..Default::default() }],
         // An empty id is ignored. Otherwise a client that always sends one would be charged only once.
         request_id: check.request_id.as_deref().filter(|id| !id.is_empty()).map(str::as_bytes),
-        rule_version: check.rule_version,
+        rule_version: check.rule_version.map(|version| version.0),
         carrier: Some(carrier),
         ..Default::default()
     };

@@ -13,19 +13,19 @@ messages! {
         OVERALL_CODE = 1, STATUSES = 2, RESPONSE_HEADERS_TO_ADD = 3, RAW_BODY = 5, DYNAMIC_METADATA = 6
     }
     descriptor_status { CODE = 1, CURRENT_LIMIT = 2, LIMIT_REMAINING = 3, DURATION_UNTIL_RESET = 4 }
-    rate_limit { REQUESTS_PER_UNIT = 1, UNIT = 2, NAME = 3 }
+    rate_limit { REQUESTS_PER_UNIT = 1, UNIT = 2, NAME = 3, UNIT_MULTIPLIER = 4 }
 
     // envoy/extensions/common/ratelimit/v3/ratelimit.proto
     descriptor { ENTRIES = 1, LIMIT = 2, HITS_ADDEND = 3, IS_NEGATIVE_HITS = 4 }
     entry { KEY = 1, VALUE = 2 }
-    rate_limit_override { REQUESTS_PER_UNIT = 1, UNIT = 2 }
+    rate_limit_override { REQUESTS_PER_UNIT = 1, UNIT = 2, UNIT_MULTIPLIER = 3 }
 
     // envoy/config/core/v3/base.proto
     header_value { KEY = 1, VALUE = 2 }
 
     // google/protobuf
     duration { SECONDS = 1 }
-    uint64_value { VALUE = 1 }
+    integer_value { VALUE = 1 }
     structure { FIELDS = 1 }
     map_entry { KEY = 1, VALUE = 2 }
     value { NULL = 1, NUMBER = 2, STRING = 3, BOOL = 4, STRUCT = 5, LIST = 6 }

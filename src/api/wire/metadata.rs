@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use super::UnitPeriod;
 use super::fields::{list_value, map_entry, structure, value};
-use super::request::UNITS;
 use super::writer::Writer;
 use crate::limiter::{Answer, Descriptor, Request, ceil_millis};
 
@@ -45,10 +45,11 @@ fn echoed_descriptor(descriptor: &Descriptor<'_>, answer: &Answer<'_>) -> Value 
         format!("{}={value}", String::from_utf8_lossy(entry.key))
     });
     let mut echoed = json!({ "entries": entries.collect::<Value>() });
-    if let Some(limit) = descriptor.limit {
-        let unit =
-            UNITS.iter().find(|(_, period)| *period == limit.unit).map_or("UNKNOWN", |(unit, _)| unit.as_str_name());
-        echoed["limit"] = format!("requests_per_unit:{} unit:{unit}", limit.count).into();
+    if let Some(limit) = descriptor.limit
+        && let Some(UnitPeriod { unit, multiplier }) = UnitPeriod::new(limit.period)
+    {
+        let multiplier = multiplier.map(|times| format!(" unit_multiplier:{{value:{times}}}")).unwrap_or_default();
+        echoed["limit"] = format!("requests_per_unit:{} unit:{}{multiplier}", limit.count, unit.as_str_name()).into();
     }
     if let Some(hits) = descriptor.hits {
         echoed["hitsAddend"] = hits.into();

@@ -10,10 +10,12 @@ mod response;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod units;
 mod writer;
 
-pub use request::{DecodeError, decode, override_unit};
+pub use request::{DecodeError, decode};
 pub use response::encode;
 pub use settings::ResponseSettings;
+pub use units::{UnitPeriod, override_period};
 
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;

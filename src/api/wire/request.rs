@@ -1,26 +1,11 @@
 //! Decodes a `RateLimitRequest`.
 
-use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
-use super::fields::{descriptor, entry, rate_limit_override, rate_limit_request, uint64_value};
-use crate::bucket::Period;
+use super::fields::{descriptor, entry, integer_value, rate_limit_override, rate_limit_request};
+use super::override_period;
 use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
-use crate::rules::{self, Entry};
-
-/// Pairs each of Envoy's units with the period that rule files give it.
-pub(super) const UNITS: [(Unit, Period); 7] = {
-    let [second, minute, hour, day, week, month, year] = rules::UNITS;
-    [
-        (Unit::Second, second.1),
-        (Unit::Minute, minute.1),
-        (Unit::Hour, hour.1),
-        (Unit::Day, day.1),
-        (Unit::Week, week.1),
-        (Unit::Month, month.1),
-        (Unit::Year, year.1),
-    ]
-};
+use crate::rules::Entry;
 
 /// Why a message is not a usable request.
 #[derive(Debug, thiserror::Error)]
@@ -57,11 +42,6 @@ pub fn decode(message: &[u8]) -> Result<Request<'_>, DecodeError> {
     Ok(request)
 }
 
-/// The period of a `RateLimitUnit` number.
-pub fn override_unit(number: u64) -> Result<Period, InvalidRequest> {
-    UNITS.iter().find(|(unit, _)| *unit as u64 == number).map(|&(_, period)| period).ok_or(InvalidRequest::OverrideUnit)
-}
-
 fn decode_descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
     let mut descriptor = Descriptor::default();
     each_field(message, |field| {
@@ -70,13 +50,9 @@ fn decode_descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
                 return Err(InvalidRequest::TooManyEntries.into());
             }
             Field::Bytes(descriptor::ENTRIES, message) => descriptor.entries.push(decode_entry(message)?),
-            Field::Bytes(descriptor::LIMIT, message) => {
-                let count = number(message, rate_limit_override::REQUESTS_PER_UNIT)?;
-                let unit = number(message, rate_limit_override::UNIT)?;
-                descriptor.limit = Some(Override { count: count as u32, unit: override_unit(unit)? });
-            }
+            Field::Bytes(descriptor::LIMIT, message) => descriptor.limit = Some(decode_override(message)?),
             Field::Bytes(descriptor::HITS_ADDEND, message) => {
-                descriptor.hits = Some(number(message, uint64_value::VALUE)?)
+                descriptor.hits = Some(number(message, integer_value::VALUE)?)
             }
             Field::Number(descriptor::IS_NEGATIVE_HITS, negative) => descriptor.refund = negative != 0,
             _ => {}
@@ -84,6 +60,23 @@ fn decode_descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
         Ok(())
     })?;
     Ok(descriptor)
+}
+
+fn decode_override(message: &[u8]) -> Result<Override, DecodeError> {
+    let (mut count, mut unit, mut multiplier) = (0, 0, None);
+    each_field(message, |field| {
+        match field {
+            Field::Number(rate_limit_override::REQUESTS_PER_UNIT, number) => count = number as u32,
+            Field::Number(rate_limit_override::UNIT, number) => unit = number,
+            Field::Bytes(rate_limit_override::UNIT_MULTIPLIER, message) => {
+                let number = number(message, integer_value::VALUE).or(Err(InvalidRequest::OverridePeriod))?;
+                multiplier = Some(number as u32);
+            }
+            _ => {}
+        }
+        Ok(())
+    })?;
+    Ok(Override { count, period: override_period(unit, multiplier)? })
 }
 
 fn decode_entry(message: &[u8]) -> Result<Entry<'_>, DecodeError> {

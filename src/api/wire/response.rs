@@ -3,13 +3,11 @@
 use std::io::Write;
 
 use bytes::Bytes;
-use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::{Code, rate_limit::Unit};
+use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::Code;
 
-use super::fields::{descriptor_status, duration, header_value, rate_limit, rate_limit_response};
-use super::request::UNITS;
+use super::fields::{descriptor_status, duration, header_value, integer_value, rate_limit, rate_limit_response};
 use super::writer::Writer;
-use super::{ResponseSettings, metadata};
-use crate::bucket::{Algorithm, Limit};
+use super::{ResponseSettings, UnitPeriod, metadata};
 use crate::limiter::{Answer, Refusal, Request, Status, Verdict, ceil_millis, ceil_seconds};
 
 pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSettings) -> Bytes {
@@ -26,8 +24,8 @@ pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSet
         if let Some(wait) = refusal.retry_after.filter(|_| settings.retry_after_header) {
             write_header(&mut out, "retry-after", ceil_seconds(wait));
         }
+        // The body gets no content-type header. An Envoy that does not enforce would append it to the backend's own.
         if settings.refusal_body {
-            write_header(&mut out, "content-type", "application/problem+json");
             out.nested(rate_limit_response::RAW_BODY, |out| write_problem(out, &refusal));
         }
     }
@@ -46,17 +44,17 @@ fn saturated(count: u64) -> u64 {
     count.min(u32::MAX.into())
 }
 
-fn unit(limit: &Limit) -> Unit {
-    let found = UNITS.iter().find(|(_, period)| period.micros() == limit.period().micros());
-    found.filter(|_| limit.algorithm() != Algorithm::Concurrent).map_or(Unit::Unknown, |&(unit, _)| unit)
-}
-
 fn write_status(out: &mut Writer, status: &Status<'_>) {
     out.number(descriptor_status::CODE, code(status.over_limit));
     if let Some((rule, limit)) = &status.limit {
         out.nested(descriptor_status::CURRENT_LIMIT, |out| {
             out.number(rate_limit::REQUESTS_PER_UNIT, saturated(limit.count()));
-            out.number(rate_limit::UNIT, unit(limit) as u64);
+            if let Some(UnitPeriod { unit, multiplier }) = UnitPeriod::of_limit(limit) {
+                out.number(rate_limit::UNIT, unit as u64);
+                if let Some(multiplier) = multiplier {
+                    out.nested(rate_limit::UNIT_MULTIPLIER, |out| out.number(integer_value::VALUE, multiplier));
+                }
+            }
             if let Some(name) = &rule.name {
                 out.text(rate_limit::NAME, name);
             }
@@ -95,6 +93,8 @@ fn write_problem(out: &mut Writer, refusal: &Refusal<'_>) {
         title: &'a str,
         reason: &'a str,
         #[serde(skip_serializing_if = "Option::is_none")]
+        detail: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         retry_after_ms: Option<u64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         name: Option<&'a str>,
@@ -102,6 +102,7 @@ fn write_problem(out: &mut Writer, refusal: &Refusal<'_>) {
     let problem = Problem {
         title: "Too Many Requests",
         reason: refusal.reason.name(),
+        detail: refusal.reason.detail(),
         retry_after_ms: refusal.retry_after.map(ceil_millis),
         name: refusal.rule.name.as_deref(),
     };

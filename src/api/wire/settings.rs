@@ -11,7 +11,7 @@ pub struct ResponseSettings {
     #[arg(long, env = "RETRY_AFTER_HEADER", bool_default = true)]
     pub retry_after_header: bool,
 
-    /// Give refusals an application/problem+json body
+    /// Give refusals a JSON body with the reason and the wait
     #[arg(long, env = "REFUSAL_BODY", bool_default = true)]
     pub refusal_body: bool,
 

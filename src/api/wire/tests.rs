@@ -7,7 +7,8 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::writer::Writer;
-use super::{DecodeError, decode, override_unit};
+use super::{DecodeError, decode, override_period};
+use crate::bucket::Period;
 use crate::limiter::InvalidRequest;
 
 fn text(random: &mut StdRng) -> String {
@@ -41,8 +42,9 @@ fn reads_what_the_generated_types_write() {
             let entries = sent.entries.iter().map(|entry| (entry.key.as_bytes(), entry.value.as_bytes()));
             assert!(read.entries.iter().map(|entry| (entry.key, entry.value)).eq(entries));
             assert_eq!((read.hits, read.refund), (sent.hits_addend.map(|hits| hits.value), sent.is_negative_hits));
-            let limit = sent.limit.map(|limit| (limit.requests_per_unit, override_unit(limit.unit as u64).unwrap()));
-            assert_eq!(read.limit.map(|limit| (limit.count, limit.unit)), limit);
+            let limit =
+                sent.limit.map(|limit| (limit.requests_per_unit, override_period(limit.unit as u64, None).unwrap()));
+            assert_eq!(read.limit.map(|limit| (limit.count, limit.period)), limit);
         }
     }
 }
@@ -57,6 +59,22 @@ fn a_value_need_not_be_utf8_and_unknown_fields_are_skipped() {
 #[test]
 fn an_override_without_a_unit_is_an_error() {
     assert!(matches!(decode(b"\x12\x04\x12\x02\x08\x05"), Err(DecodeError::Invalid(InvalidRequest::OverrideUnit))));
+}
+
+#[test]
+fn an_overrides_multiplier_lengthens_its_period_up_to_a_year() {
+    let period = |unit: u8, multiplier: u8| {
+        let message = [0x12, 10, 0x12, 8, 0x08, 5, 0x10, unit, 0x1a, 2, 0x08, multiplier];
+        match decode(&message) {
+            Err(DecodeError::Invalid(error)) => Err(error),
+            request => Ok(request.unwrap().descriptors[0].limit.unwrap().period),
+        }
+    };
+    let (minute, month, year, week) = (2, 5, 6, 7);
+    assert_eq!((period(minute, 15), period(month, 3)), (Ok(Period::Micros(900_000_000)), Ok(Period::Months(3))));
+    for (unit, multiplier) in [(minute, 0), (week, 53), (month, 13), (year, 2), (year, 127)] {
+        assert_eq!(period(unit, multiplier), Err(InvalidRequest::OverridePeriod), "{unit} times {multiplier}");
+    }
 }
 
 #[test]

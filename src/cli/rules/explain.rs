@@ -59,6 +59,9 @@ impl Explain {
             Some(_) if explanation.names_slot && deepest + 1 == self.entries.len() => {
                 println!("The last entry names a concurrency slot.\n");
             }
+            Some(_) if explanation.marks_report && deepest + 1 == self.entries.len() => {
+                println!("The last entry marks a usage report, which goes to `charge: after` limits alone.\n");
+            }
             Some(key) => println!("No node matches entry {} ({key}). Order and letter case count.\n", deepest + 1),
             None => {}
         }

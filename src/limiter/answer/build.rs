@@ -4,13 +4,19 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::{Answer, BucketOutcome, BucketReport, Reason, Refusal, Status, Verdict};
-use crate::bucket::{Charge, Decision, Role, Shape};
-use crate::limiter::plan::{ChargeMeta, Plan};
+use crate::bucket::{Algorithm, Charge, Decision, Role, Shape};
+use crate::limiter::plan::{ChargeMeta, Oversized, Plan};
 use crate::limiter::result::{ChargeResult, admission_of};
-use crate::rules::{Mode, Policy};
+use crate::rules::{Domain, Mode, Policy};
+
+/// A slot can be freed at any moment, so its timeout says little about when to try again.
+const SLOT_RETRY: Duration = Duration::from_secs(1);
 
 pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult], mode: Mode) -> Answer<'r> {
-    let Plan { domain, metas, candidates, mut statuses } = plan;
+    let Plan { domain, metas, candidates, mut statuses, oversized } = plan;
+    if let Some(oversized) = oversized {
+        return refuse_oversized(domain, statuses, oversized, mode);
+    }
     let charges = &decision.charges;
     for candidate in candidates {
         let (meta, result) = (&metas[candidate.charge], &results[candidate.charge]);
@@ -24,12 +30,12 @@ pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult
     let admitted = admission_of(charges.iter().zip(results)).admitted();
     let decided = || charges.iter().zip(&metas).zip(results).map(|((charge, meta), result)| (charge, meta, result));
     let cause = if admitted {
-        decided().filter(|(_, meta, result)| meta.shadow && !result.had_room).max_by_key(|it| rank(it.2))
+        decided().filter(|(_, meta, result)| meta.shadow && !result.had_room).max_by_key(|it| rank(it.0, it.2))
     } else {
         // The request passes once every vetoing bucket has room, and any one quota.
         let vetoing = decided().filter(|(charge, _, result)| charge.role == Role::Veto && blocks(result));
-        let quota = decided().filter(|(charge, ..)| charge.role == Role::Quota).min_by_key(|it| rank(it.2));
-        vetoing.chain(quota.filter(|it| blocks(it.2))).max_by_key(|it| rank(it.2))
+        let quota = decided().filter(|(charge, ..)| charge.role == Role::Quota).min_by_key(|it| rank(it.0, it.2));
+        vetoing.chain(quota.filter(|it| blocks(it.2))).max_by_key(|it| rank(it.0, it.2))
     };
     let enforced = !admitted && mode == Mode::Enforce;
     let (verdict, refusal) = match cause {
@@ -37,10 +43,10 @@ pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult
             (if enforced { Verdict::Unavailable(*error) } else { Verdict::Allowed }, None)
         }
         _ => {
-            let refusal = cause.map(|(_, meta, result)| Refusal {
+            let refusal = cause.map(|(charge, meta, result)| Refusal {
                 rule: meta.rule,
                 reason: reason(result),
-                retry_after: result.wait,
+                retry_after: retry_after(charge, result),
                 shadow: !enforced,
             });
             (if enforced { Verdict::Refused } else { Verdict::Allowed }, refusal)
@@ -51,6 +57,25 @@ pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult
     let reported = Rc::unwrap_or_clone(decision).charges.into_iter().zip(&metas).zip(results);
     let buckets = reported.map(|((charge, meta), result)| bucket_report(charge, meta, result, mode)).collect();
     Answer { domain: Some(domain), mode, verdict, statuses, refusal, buckets, repeated }
+}
+
+/// This is a refusal and not an error, because Envoy lets a request through when its call fails, and an end user's
+/// values choose the rules that match.
+#[cold]
+fn refuse_oversized<'r>(
+    domain: &'r Domain,
+    mut statuses: Vec<Status<'r>>,
+    oversized: Oversized<'r>,
+    mode: Mode,
+) -> Answer<'r> {
+    let shadow = mode != Mode::Enforce;
+    statuses[oversized.descriptor].over_limit = true;
+    Answer {
+        verdict: if shadow { Verdict::Allowed } else { Verdict::Refused },
+        statuses,
+        refusal: Some(Refusal { rule: oversized.rule, reason: Reason::TooManyBuckets, retry_after: None, shadow }),
+        ..Answer::without_limits(Some(domain), mode, 0)
+    }
 }
 
 pub fn bucket_report<'r>(charge: Charge, meta: &ChargeMeta<'r>, result: &ChargeResult, mode: Mode) -> BucketReport<'r> {
@@ -83,7 +108,7 @@ fn describe<'r>(status: &mut Status<'r>, charge: &Charge, meta: &ChargeMeta<'r>,
         (None, true) => return,
         (Some(level), true) => (level.left, level.until_full),
         (Some(level), false) if matches!(charge.limit.shape(), Shape::Window { .. }) => (0, level.until_full),
-        (_, false) => (0, result.wait.unwrap_or(Duration::from_micros(charge.limit.period().micros()))),
+        (_, false) => (0, retry_after(charge, result).unwrap_or(Duration::from_micros(charge.limit.period().micros()))),
     };
     let decides = match (over_limit, status.over_limit) {
         (true, true) => reset > status.reset,
@@ -101,8 +126,13 @@ fn blocks(result: &ChargeResult) -> bool {
 }
 
 /// Orders causes of a refusal: a real refusal outranks an error, and a longer wait a shorter one.
-fn rank(result: &ChargeResult) -> (bool, Duration) {
-    (!matches!(result.failure, Some((_, Policy::Error))), result.wait.unwrap_or(Duration::MAX))
+fn rank(charge: &Charge, result: &ChargeResult) -> (bool, Duration) {
+    (!matches!(result.failure, Some((_, Policy::Error))), retry_after(charge, result).unwrap_or(Duration::MAX))
+}
+
+/// How long the client should wait for this bucket. It is `None` if waiting cannot help.
+fn retry_after(charge: &Charge, result: &ChargeResult) -> Option<Duration> {
+    result.wait.map(|wait| if charge.limit.algorithm() == Algorithm::Concurrent { wait.min(SLOT_RETRY) } else { wait })
 }
 
 fn reason(result: &ChargeResult) -> Reason {

@@ -5,6 +5,7 @@ mod build;
 use std::time::Duration;
 
 pub(super) use self::build::{bucket_report, build};
+use super::plan::MAX_BUCKETS;
 use crate::bucket::{Key, Limit};
 use crate::rules::{Domain, Mode, Policy, RateLimit, Rule};
 use crate::store::StoreError;
@@ -58,7 +59,7 @@ pub struct Status<'r> {
 pub struct Refusal<'r> {
     pub rule: &'r Rule,
     pub reason: Reason,
-    /// A client that waits this long passes. `None` if waiting cannot help.
+    /// A client that waits this long passes, unless it waits for a slot. `None` if waiting cannot help.
     pub retry_after: Option<Duration>,
     /// Whether the request passed all the same.
     pub shadow: bool,
@@ -69,6 +70,7 @@ pub enum Reason {
     RateLimited,
     ExceedsCapacity,
     StoreUnavailable,
+    TooManyBuckets,
 }
 
 impl Reason {
@@ -77,7 +79,13 @@ impl Reason {
             Self::RateLimited => "rate_limited",
             Self::ExceedsCapacity => "exceeds_capacity",
             Self::StoreUnavailable => "store_unavailable",
+            Self::TooManyBuckets => "too_many_buckets",
         }
+    }
+
+    /// A sentence that names the bound, if the request was refused for going past one.
+    pub fn detail(self) -> Option<String> {
+        (self == Self::TooManyBuckets).then(|| format!("a request may reach at most {MAX_BUCKETS} buckets"))
     }
 }
 

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::hits::HitKind;
 use super::ids::{record_key, slot_number};
-use super::{ChargeMeta, Plan, StatusCandidate};
+use super::{ChargeMeta, MAX_BUCKETS, Oversized, Plan, StatusCandidate};
 use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, MAX_TOKENS, Role, Taking};
 use crate::limiter::{Descriptor, LimiterSettings, Request, Status};
 use crate::rules::{Domain, Matches, Policy, Rule, RuleSet};
@@ -41,9 +41,14 @@ impl Planner {
         self.seen.clear();
         let mut entries = request.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
         let tenant = entries.find(|entry| entry.key == domain.tenant_key.as_bytes()).map(|entry| entry.value);
-        let lookup = |descriptor: &Descriptor<'_>| match descriptor.limit {
-            Some(_) => Matches::default(),
-            None => domain.lookup(&descriptor.entries, tenant),
+        let lookup = |descriptor: &Descriptor<'_>| {
+            let matches = domain.lookup(&descriptor.entries, tenant);
+            // A descriptor's own limit replaces the limits of the rules, but not their failure policy.
+            if descriptor.limit.is_some() {
+                Matches { on_failure: matches.on_failure, ..Matches::default() }
+            } else {
+                matches
+            }
         };
         let found: Vec<Matches<'r>> = request.descriptors.iter().map(lookup).collect();
         let replaced: SmallVec<[&String; 2]> =
@@ -58,11 +63,15 @@ impl Planner {
                 metas: Vec::with_capacity(count + 1),
                 candidates: Vec::with_capacity(2 * count),
                 statuses: Vec::with_capacity(count),
+                oversized: None,
             },
             quota_always_left: false,
         };
         for (descriptor, matches) in request.descriptors.iter().zip(&found) {
             builder.add_descriptor(descriptor, HitKind::of(descriptor, request.hits, matches), matches, &replaced);
+            if let Some(&ChargeMeta { rule, descriptor, .. }) = builder.plan.metas.get(MAX_BUCKETS) {
+                return (Plan::oversized(domain, count, Oversized { rule, descriptor }), Decision::default());
+            }
         }
         let PlanBuilder { mut charges, plan, quota_always_left, .. } = builder;
         if quota_always_left {
@@ -131,7 +140,7 @@ impl<'r> PlanBuilder<'_, 'r> {
         let window = match (descriptor.limit, rate_limit.and_then(|limit| limit.rule.as_ref())) {
             (Some(own), _) => Some((
                 &domain.override_rule,
-                domain.override_bucket(entries, own.count, own.unit, self.planner.arena()),
+                domain.override_bucket(entries, own.count, own.period, self.planner.arena()),
             )),
             (None, rule) => rule.map(|rule| (rule, (rule.limit, rule.key(entries, false, self.planner.arena())))),
         };

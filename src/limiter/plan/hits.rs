@@ -4,6 +4,9 @@ use crate::bucket::{Algorithm, MAX_TOKENS, Taking};
 use crate::limiter::Descriptor;
 use crate::rules::{Matches, Rule};
 
+/// A probe needs one token and takes none.
+const PROBE: (i64, i64, Taking) = (1, 0, Taking::IfAdmitted);
+
 /// What a descriptor asks of the limits that it reaches.
 #[derive(Clone, Copy)]
 pub enum HitKind {
@@ -11,7 +14,9 @@ pub enum HitKind {
     Spend(u64),
     Refund(u64),
     /// Checks that each `charge: after` limit has a token left, and spends one hit on the other limits.
-    Admit,
+    Admit {
+        takes_slot: bool,
+    },
     /// Reports usage, to the `charge: after` limits alone.
     Report(u64),
     /// Refunds usage, to the `charge: after` limits alone.
@@ -25,21 +30,22 @@ impl HitKind {
     /// on unenforced limits, so that adding a shadow limit changes nothing that is enforced.
     pub fn of(descriptor: &Descriptor<'_>, request_hits: u32, matches: &Matches<'_>) -> (HitKind, HitKind) {
         let given = descriptor.hits.or((request_hits > 0).then_some(request_hits.into()));
-        let enforced = HitKind::among(matches.enforced.iter(), descriptor.refund, given, matches.names_slot);
-        if matches.shadow.is_empty() {
-            return (enforced, enforced);
+        if matches.marks_report {
+            let kind = match given.unwrap_or(1) {
+                0 => HitKind::Nothing,
+                hits if descriptor.refund => HitKind::RefundReport(hits),
+                hits => HitKind::Report(hits),
+            };
+            return (kind, kind);
         }
-        (
-            enforced,
-            HitKind::among(
-                matches.enforced.iter().chain(&matches.shadow),
-                descriptor.refund,
-                given,
-                matches.names_slot,
-            ),
-        )
+        let among = |unenforced: &[&Rule]| {
+            HitKind::among(matches.enforced.iter().chain(unenforced), descriptor.refund, given, matches.names_slot)
+        };
+        let enforced = among(&[]);
+        (enforced, if matches.shadow.is_empty() { enforced } else { among(&matches.shadow) })
     }
 
+    /// Tells the kind of a call that is not marked as a report, from the limits that it reaches.
     fn among<'a>(
         mut reached: impl Iterator<Item = &'a &'a Rule> + Clone,
         refund: bool,
@@ -50,9 +56,11 @@ impl HitKind {
         match (refund, given.unwrap_or(1)) {
             (true, _) if names_slot => HitKind::ReleaseSlot,
             (true, hits) if after => HitKind::RefundReport(hits),
-            (true, _) if reached.any(|rule| rule.limit.algorithm() == Algorithm::Concurrent) => HitKind::Nothing,
+            (true, _) if reached.any(|rule| counts_slots(rule)) => HitKind::Nothing,
             (true, hits) => HitKind::Refund(hits),
-            (false, _) if after => given.filter(|&hits| hits > 0).map_or(HitKind::Admit, HitKind::Report),
+            // This may be a report of no usage, and nobody would free a slot that it took without naming it.
+            (false, 0) if after => HitKind::Admit { takes_slot: names_slot },
+            (false, _) if after => given.map_or(HitKind::Admit { takes_slot: true }, HitKind::Report),
             (false, hits) => HitKind::Spend(hits),
         }
     }
@@ -61,13 +69,18 @@ impl HitKind {
     pub fn to_charge(self, rule: &Rule, cost: u64) -> Option<(i64, i64, Taking)> {
         let tokens = |hits: u64| hits.saturating_mul(cost).min(MAX_TOKENS as u64) as i64;
         Some(match (self, rule.limit.allows_debt()) {
-            (HitKind::Spend(0), _) | (HitKind::Admit, true) => (1, 0, Taking::IfAdmitted),
+            (HitKind::Spend(0), _) | (HitKind::Admit { .. }, true) => PROBE,
+            (HitKind::Admit { takes_slot: false }, _) if counts_slots(rule) => PROBE,
             (HitKind::Spend(hits), _) => (tokens(hits), tokens(hits), Taking::IfAdmitted),
-            (HitKind::Admit, false) => (tokens(1), tokens(1), Taking::IfAdmitted),
+            (HitKind::Admit { .. }, false) => (tokens(1), tokens(1), Taking::IfAdmitted),
             (HitKind::Report(hits), true) => (0, tokens(hits), Taking::Always),
             (HitKind::Refund(hits), _) | (HitKind::RefundReport(hits), true) => (0, -tokens(hits), Taking::Always),
-            (HitKind::ReleaseSlot, _) if rule.limit.algorithm() == Algorithm::Concurrent => (0, -1, Taking::Always),
+            (HitKind::ReleaseSlot, _) if counts_slots(rule) => (0, -1, Taking::Always),
             _ => return None,
         })
     }
+}
+
+fn counts_slots(rule: &Rule) -> bool {
+    rule.limit.algorithm() == Algorithm::Concurrent
 }

@@ -8,6 +8,9 @@ pub use self::builder::Planner;
 use super::Status;
 use crate::rules::{Domain, Policy, Rule};
 
+/// The most buckets that one request may charge, so that no decision holds Redis for long.
+pub const MAX_BUCKETS: usize = 4096;
+
 /// What the limiter needs to know about a request besides its charges.
 pub struct Plan<'r> {
     pub domain: &'r Domain,
@@ -16,12 +19,25 @@ pub struct Plan<'r> {
     pub candidates: Vec<StatusCandidate>,
     /// There is one for each descriptor, filled in as it stays if no bucket decides it.
     pub statuses: Vec<Status<'r>>,
+    /// Set if the request is refused for its size. It then has no charges.
+    pub oversized: Option<Oversized<'r>>,
 }
 
-impl Plan<'_> {
+impl<'r> Plan<'r> {
+    fn oversized(domain: &'r Domain, descriptors: usize, oversized: Oversized<'r>) -> Self {
+        let statuses = vec![Status { matched: true, ..Status::default() }; descriptors];
+        Plan { domain, metas: Vec::new(), candidates: Vec::new(), statuses, oversized: Some(oversized) }
+    }
+
     pub fn routes(&self) -> impl Iterator<Item = Route> {
         self.metas.iter().map(|meta| Route { lease: meta.rule.lease, global: meta.rule.global, policy: meta.policy })
     }
+}
+
+/// The rule and the descriptor at which a request went past [`MAX_BUCKETS`].
+pub struct Oversized<'r> {
+    pub rule: &'r Rule,
+    pub descriptor: usize,
 }
 
 /// The rule and the descriptor that a charge came from.

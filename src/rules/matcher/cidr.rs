@@ -9,13 +9,19 @@ use super::{Found, NodeId};
 /// How many bits of an IPv4-mapped IPv6 address come before the IPv4 one.
 const MAPPED_BITS: u8 = 96;
 
-/// A range, or one address. Host bits are dropped, and an IPv4-mapped range becomes its IPv4 one.
+/// A range, or one address.
 pub fn parse(text: &str) -> Option<IpNet> {
-    let text = text.trim();
-    let network = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()?.trunc();
+    range(text.trim().as_bytes())
+}
+
+/// Drops the host bits, and turns an IPv4-mapped range into its IPv4 one.
+fn canonical(network: IpNet) -> IpNet {
+    let network = network.trunc();
     match (network, network.addr().to_canonical()) {
-        (IpNet::V6(mapped), address @ IpAddr::V4(_)) => IpNet::new(address, mapped.prefix_len() - MAPPED_BITS).ok(),
-        _ => Some(network),
+        (IpNet::V6(mapped), address @ IpAddr::V4(_)) => {
+            IpNet::new(address, mapped.prefix_len() - MAPPED_BITS).unwrap_or(network)
+        }
+        _ => network,
     }
 }
 
@@ -40,10 +46,11 @@ impl Networks {
     pub fn find(&self, value: &[u8]) -> Found {
         let mut found = Found::new();
         if !self.table.is_empty()
-            && let Some(address) = address(value)
+            && let Some(range) = range(value)
         {
-            for &length in self.lengths[usize::from(address.is_ipv6())].iter().rev() {
-                let node = IpNet::new(address, length).ok().and_then(|network| self.table.get(&network.trunc()));
+            let lengths = self.lengths[usize::from(range.addr().is_ipv6())].iter().rev();
+            for &length in lengths.skip_while(|&&length| length > range.prefix_len()) {
+                let node = IpNet::new(range.addr(), length).ok().and_then(|network| self.table.get(&network.trunc()));
                 found.extend(node.copied().filter(|node| !found.contains(node)));
             }
         }
@@ -52,9 +59,14 @@ impl Networks {
 }
 
 pub(super) fn contains(networks: &[IpNet], value: &str) -> bool {
-    address(value.as_bytes()).is_some_and(|address| networks.iter().any(|network| network.contains(&address)))
+    range(value.as_bytes()).is_some_and(|range| networks.iter().any(|network| network.contains(&range)))
 }
 
-fn address(value: &[u8]) -> Option<IpAddr> {
-    Some(str::from_utf8(value).ok()?.parse::<IpAddr>().ok()?.to_canonical())
+/// A request's value is one address, or a prefix from Envoy's `masked_remote_address`. A network must hold all of it.
+fn range(value: &[u8]) -> Option<IpNet> {
+    let text = str::from_utf8(value).ok()?;
+    match text.parse::<IpAddr>() {
+        Ok(address) => Some(address.to_canonical().into()),
+        Err(_) => text.parse().ok().map(canonical),
+    }
 }

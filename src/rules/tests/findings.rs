@@ -187,6 +187,27 @@ fn a_shadow_budget_beside_an_ordinary_limit_draws_a_warning() {
 }
 
 #[test]
+fn a_budget_or_a_slot_limit_with_no_catch_all_under_an_ordinary_limit_draws_one_warning() {
+    let (budget, slots, rate) = ("{rate: 9/h, charge: after}", "{concurrent: 2}", "{rate: 1/s}");
+    let under = |parent: &str, children: &[String]| {
+        rules(&format!("- key: tenant\n  limits: [{parent}]\n  descriptors:\n  - {}", children.join("\n  - ")))
+    };
+    let model = |matcher: &str, limits: &str| format!("{{key: model, {matcher} limits: [{limits}]}}");
+    let (big, huge) = (model("value: big,", &format!("{budget}, {slots}")), model("value: huge,", budget));
+    let (no_budget, no_slots) = ("of `model` have no `charge: after` limit", "of `model` have no `concurrent` limit");
+
+    let only_some = [big.clone(), huge.clone()];
+    assert_findings(under(rate, &only_some).warnings(), &[(6, no_budget), (6, no_slots)]);
+    assert_findings(under(rate, &[big.clone(), model("", budget)]).warnings(), &[(6, no_slots)]);
+    let deeper = format!("{{key: model, value: big, descriptors: [{{key: user, limits: [{budget}]}}]}}");
+    assert_findings(under(rate, &[deeper]).warnings(), &[(6, no_budget)]);
+
+    assert_findings(under(rate, &[huge, model("value: '*',", budget)]).warnings(), &[]);
+    assert_findings(under(&format!("{rate}, {budget}, {slots}"), &only_some).warnings(), &[]);
+    assert_findings(under("", &only_some).warnings(), &[]);
+}
+
+#[test]
 fn doubtful_rules_load_with_a_warning() {
     let rules = rules(
         "- {key: path, value: '/a/*', rate_limit: {unit: day, requests_per_unit: 010}}

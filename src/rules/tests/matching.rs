@@ -91,7 +91,7 @@ fn a_rate_limit_is_found_where_the_descriptor_ends_with_no_backtracking() {
 }
 
 #[test]
-fn a_last_slot_entry_only_names_a_slot_under_a_concurrent_limit() {
+fn a_last_slot_entry_names_a_slot_unless_a_rule_has_that_key() {
     let rules = rules(
         "
 - {key: a, limits: [{concurrent: 3}], rate_limit: {unit: second, requests_per_unit: 9}}
@@ -100,6 +100,38 @@ fn a_last_slot_entry_only_names_a_slot_under_a_concurrent_limit() {
     assert!(lookup(&rules, "a=1 slot=7").names_slot && !lookup(&rules, "b=1 slot=7").names_slot);
     assert_eq!(enforced_keys(&rules, &entries("a=1 slot=7")), ["rl:{a=1}:api:cc", "rl:{a=1}:api:rl/1s"]);
     assert_eq!(counts(&rules, "b=1 slot=7"), [4]);
+}
+
+#[test]
+fn a_last_report_entry_is_a_mark_unless_a_matching_path_goes_on_with_that_key() {
+    let rules = rules(
+        "
+- {key: a, descriptors: [{key: report, value: sales, limits: [{rate: 4/s}]}]}
+- {key: a, value: exact, limits: [{rate: 5/s}]}
+- {key: b, limits: [{rate: 6/s}]}",
+    );
+    for descriptor in ["a=1 report=sales", "a=1 report=other", "a=exact report=sales", "b=1 report=x c=1"] {
+        assert!(!lookup(&rules, descriptor).marks_report, "{descriptor}");
+    }
+    for descriptor in ["b=1 report=sales", "a=1 c=1 report=sales", "report="] {
+        assert!(lookup(&rules, descriptor).marks_report, "{descriptor}");
+    }
+}
+
+#[test]
+fn a_masked_address_matches_the_longest_range_that_holds_all_of_it() {
+    let rules = rules(
+        "
+- {key: k, cidr: [198.51.0.0/16, '2001:db8::/32'], limits: [{rate: 16/s}]}
+- {key: k, cidr: 198.51.100.0/24, limits: [{rate: 24/s}]}",
+    );
+    let inside = [("198.51.100.7/32", 24), ("198.51.100.0/24", 24), ("198.51.100.0/22", 16), ("2001:db8:1::/64", 16)];
+    for (value, count) in inside.into_iter().chain([("::ffff:198.51.100.0/120", 24)]) {
+        assert_eq!(counts(&rules, &format!("k={value}")), [count], "{value}");
+    }
+    for value in ["198.51.0.0/15", "0.0.0.0/0", "2001:db8::/31", "198.51.100.7/33", "198.51.100.7/"] {
+        assert!(counts(&rules, &format!("k={value}")).is_empty(), "{value}");
+    }
 }
 
 #[test]

@@ -46,7 +46,7 @@ fn each_descriptor_has_a_status_in_order() {
             (None, 0),
             (None, u32::MAX),
             (Some((1, Unit::Day)), 0),
-            (Some((5, Unit::Unknown)), 4),
+            (Some((5, Unit::Minute)), 4),
             (None, 0),
             (Some((u32::MAX, Unit::Month)), u32::MAX),
         ];
@@ -119,7 +119,7 @@ fn a_refusal_has_a_problem_body_and_metadata_without_the_requests_values() {
         grpc.send(&all);
         let answer = grpc.send(&call("tenant=secret"));
         let (problem, metadata) = (answer.problem(), answer.metadata());
-        assert_eq!(answer.header("content-type"), Some("application/problem+json"));
+        assert_eq!(answer.header("content-type"), None, "Envoy would add it to a response that it lets through");
         assert_eq!((&problem["reason"], &problem["name"]), (&json!("rate_limited"), &json!("short")));
         assert_wait(problem["retry_after_ms"].as_i64().unwrap() / 1000, DAY / 4);
         assert_eq!(metadata["retry_after_ms"], problem["retry_after_ms"]);
@@ -146,16 +146,33 @@ fn a_request_that_can_never_fit_is_not_told_to_retry() {
 }
 
 #[test]
+fn a_request_past_the_bound_on_buckets_is_refused_and_spends_nothing() {
+    let limits: Vec<_> = (0..32).map(|n| format!("{{name: n{n}, rate: 5/year}}")).collect();
+    let rules = format!("{{domain: api, descriptors: [{{key: wide, limits: [{}]}}]}}", limits.join(", "));
+    let of_values = |count| (1..count).fold(call("wide=0"), |call, value| call.and(&format!("wide={value}")));
+    on_both_stores(&rules, |grpc| {
+        let refusal = grpc.send(&of_values(129));
+        assert_eq!((refusal.allowed(), refusal.header("retry-after")), (false, None));
+        assert_eq!(over(&refusal), [vec![false; 128], vec![true]].concat());
+        assert_eq!(refusal.problem()["reason"], "too_many_buckets");
+        assert_eq!(refusal.problem()["detail"], "a request may reach at most 4096 buckets");
+        let at_the_bound = grpc.send(&of_values(128).and("wide=0"));
+        assert_eq!((at_the_bound.allowed(), at_the_bound.remaining()), (true, 4));
+    });
+    let tidegate = Tidegate::with_rules(&rules).env("SHADOW_MODE", "true").start();
+    let in_shadow = tidegate.grpc().send(&of_values(129));
+    assert_eq!((in_shadow.allowed(), &in_shadow.metadata()["shadow"]), (true, &json!(true)));
+}
+
+#[test]
 fn the_header_and_the_body_can_each_be_left_to_envoy() {
     let parts = |grpc: &Grpc| {
         grpc.send(&call("address=a"));
         let answer = grpc.send(&call("address=a"));
-        (answer.header("retry-after").is_some(), answer.header("content-type").is_some(), !answer.raw_body.is_empty())
+        (answer.header("retry-after").is_some(), !answer.raw_body.is_empty())
     };
-    on_both_stores_with(RULES, &[("RETRY_AFTER_HEADER", "false")], |_, grpc| {
-        assert_eq!(parts(grpc), (false, true, true))
-    });
-    on_both_stores_with(RULES, &[("REFUSAL_BODY", "false")], |_, grpc| assert_eq!(parts(grpc), (true, false, false)));
+    on_both_stores_with(RULES, &[("RETRY_AFTER_HEADER", "false")], |_, grpc| assert_eq!(parts(grpc), (false, true)));
+    on_both_stores_with(RULES, &[("REFUSAL_BODY", "false")], |_, grpc| assert_eq!(parts(grpc), (true, false)));
 }
 
 #[test]

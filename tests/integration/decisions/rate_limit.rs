@@ -1,5 +1,7 @@
 //! `rate_limit` as envoyproxy/ratelimit has it: quotas, `replaces` and overrides.
 
+use std::time::Duration;
+
 use envoy_types::pb::envoy::r#type::v3::RateLimitUnit::Year;
 
 use super::*;
@@ -106,4 +108,27 @@ fn an_override_shares_the_counter_of_a_rule_with_its_unit() {
         assert_eq!((answer.remaining(), limit_name(&answer)), (7, ""));
         assert!(!grpc.send(&call("user=a")).allowed());
     });
+}
+
+#[test]
+fn an_override_follows_the_failure_policy_of_the_file_and_of_the_matching_nodes() {
+    let rules = "
+domain: api
+on_failure: deny
+descriptors:
+  - {key: open, on_failure: allow, descriptors: [{key: route, value: /login, on_failure: deny}]}
+";
+    let mut redis = RedisServer::start();
+    let builder = Tidegate::with_rules(rules).env("REDIS_URL", redis.url()).without_env("STORE_TIMEOUT");
+    let replicas = [(); 2].map(|()| builder.start());
+    redis.kill();
+    for replica in &replicas {
+        // A replica may shed a call that a busy machine has made late.
+        let send = |call: &Call| crate::support::eventually_some("an answer", || replica.grpc().try_send(call).ok());
+        let admitted = |descriptor| {
+            let call = call(descriptor).limit(1, Year).timeout(Duration::from_millis(20));
+            (0..3).filter(|_| send(&call).allowed()).count()
+        };
+        assert_eq!(["unmatched=a", "open=a", "open=a, route=/login"].map(admitted), [0, 3, 0]);
+    }
 }

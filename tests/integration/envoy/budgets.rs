@@ -30,7 +30,7 @@ fn a_token_budget_is_charged_from_the_response_and_refuses_once_overspent() {
 fn usage_reports_do_not_move_the_tenants_rate_limit() {
     let stack = with_rates("token-budget", &[("1000/hour", "1000/year")]);
     let mut calls = 0;
-    for (remaining, (tokens, reported)) in (0..1000).rev().zip([("300", 1), ("0", 0), ("", 0), ("1", 1), ("0", 0)]) {
+    for (remaining, (tokens, reported)) in (0..1000).rev().zip([("300", 1), ("0", 1), ("", 0), ("1", 1), ("0", 1)]) {
         assert_eq!(number(&use_tokens(&stack, tokens), "x-ratelimit-remaining"), remaining);
         calls += 1 + reported;
         stack.await_calls(calls);

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::production::Production;
 use super::*;
 use crate::support::TcpProxy;
 
@@ -28,6 +29,21 @@ fn slow_requests_fill_the_slots_and_free_them_when_they_end() {
     assert_eq!(held.map(read_status), [200; 3]);
     stack.await_calls(12);
     assert_eq!(number(&stack.get("acme", "/"), "x-ratelimit-remaining"), 2);
+}
+
+#[test]
+fn a_refusal_says_to_retry_in_a_second_and_not_at_the_slots_timeout() {
+    let production = Production::start(Envoy::example("envoy/concurrency/envoy.yaml"), &example_rules("concurrency"));
+    let (refusal, retry) = production.run_on_time(|run| {
+        let headers = format!("x-tenant-id: {}\r\nx-hold: 1", run.tenant);
+        let held = [(); 3].map(|()| run.with_calls(1, || send_raw(&production.envoy, b"/", headers.as_bytes())));
+        let refusal = run.get("/", &[], 2);
+        run.with_calls(3, || drop(held));
+        (refusal, run.get("/", &[], 2))
+    });
+    assert_eq!((refusal.status, number(&refusal, "retry-after"), number(&refusal, "x-ratelimit-reset")), (429, 1, 1));
+    assert_eq!(refusal.header("content-type"), Some("application/problem+json"));
+    assert_eq!(retry.status, 200);
 }
 
 #[test]

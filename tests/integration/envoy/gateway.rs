@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::production::Production;
 use super::*;
 use crate::support::Call;
 
@@ -35,12 +36,45 @@ fn the_sixth_login_gets_a_429_that_says_when_to_come_back() {
     }
     let refusal = stack.get("initech", "/login");
     assert_eq!((refusal.status, refusal.header("content-type")), (429, Some("application/problem+json")));
-    assert_eq!((number(&refusal, "x-ratelimit-limit"), number(&refusal, "x-ratelimit-remaining")), (5, 0));
+    assert_eq!(
+        (refusal.header("x-ratelimit-limit"), number(&refusal, "x-ratelimit-remaining")),
+        (Some("5, 5;w=900"), 0)
+    );
     assert!((1..=900).contains(&number(&refusal, "retry-after")));
     assert_eq!(number(&refusal, "x-ratelimit-reset"), number(&refusal, "retry-after"));
     assert_eq!(refusal.json()["reason"], "rate_limited");
     assert_eq!(stack.backend.requests(), 5);
     assert_eq!((stack.get("initech", "/orders/7").status, stack.get("hooli", "/login").status), (200, 200));
+}
+
+#[test]
+fn an_envoy_that_does_not_enforce_keeps_the_backends_content_type_and_body() {
+    let not_enforced =
+        format!("failure_mode_deny: false\n{:22}filter_enforced: {{default_value: {{numerator: 0}}}}", "");
+    let production =
+        Production::start(Envoy::example(MAIN_EXAMPLE).replace("failure_mode_deny: false", &not_enforced), RULES);
+    let [.., over] = production
+        .run_on_time(|run| [(); 3].map(|()| run.get("/orders/1", &[("x-reply-content-type", "text/html")], 1)));
+    assert_eq!((over.status, over.header("x-envoy-ratelimited"), &*over.body), (200, Some("true"), "backend\n"));
+    assert_eq!(over.headers.get_all("content-type").iter().collect::<Vec<_>>(), ["text/html"]);
+}
+
+#[test]
+fn hits_addend_works_where_the_descriptors_are_defined() {
+    let with_hits = format!("default_value: other\n{:30}hits_addend: {{number: 4}}", "");
+    let envoy = Envoy::example(MAIN_EXAMPLE).replace("default_value: other", &with_hits);
+    let stack = Stack::start(envoy, Tidegate::with_rules(RULES));
+    assert_eq!(["/", "/login"].map(|path| number(&stack.get("acme", path), "x-ratelimit-remaining")), [6, 2]);
+}
+
+#[test]
+fn a_masked_address_matches_a_cidr_rule() {
+    let tenant = "request_headers: {header_name: x-tenant-id, descriptor_key: tenant}";
+    let envoy = Envoy::example(MAIN_EXAMPLE).replace(tenant, "masked_remote_address: {v4_prefix_mask_len: 24}");
+    let rules =
+        "{domain: api, descriptors: [{key: masked_remote_address, cidr: 127.0.0.0/8, limits: [{rate: 1/day}]}]}";
+    let stack = Stack::start(envoy, Tidegate::with_rules(rules));
+    assert_eq!([(); 2].map(|()| stack.get("acme", "/").status), [200, 429]);
 }
 
 #[test]
@@ -99,7 +133,9 @@ fn a_shadow_rule_refuses_nothing_and_shows_in_the_access_log() {
         assert_eq!(response.header("retry-after"), None);
     }
     let line: Value = serde_json::from_str(&stack.envoy.wait_for_log("\"shadow\":true")).unwrap();
-    assert_eq!((&line["status"], &line["route"]), (&200.into(), &Value::Null));
+    assert_eq!((&line["status"], &line["x_tenant"], &line["route"]), (&200.into(), &"acme".into(), &"other".into()));
+    let age = jiff::Timestamp::now().duration_since(line["start_time"].as_str().unwrap().parse().unwrap());
+    assert!((0..600).contains(&age.as_secs()), "{line}");
     assert_eq!(line["tidegate"]["rule_version"], 3);
     assert!(line["tidegate"]["rule_id"].as_str().unwrap().contains("trial"), "{line}");
 }

@@ -102,6 +102,9 @@ descriptors:
     let other = stack.envoy.get("/loginhelp", &[("authorization", &token(issuer, "acme", SIGNING_KEY))]);
     assert_eq!(number(&other, "x-ratelimit-remaining"), 13, "each of the seven admitted is charged once");
 
+    let refusal = stack.envoy.get("/login", &[("authorization", &token(issuer, "acme", SIGNING_KEY))]);
+    assert_eq!((refusal.status, refusal.header("content-type")), (429, Some("application/problem+json")));
+
     assert_eq!(status(&header("globex", SIGNING_KEY), b"/login"), 200);
     assert_eq!(status(&header("globex", [8; 64]), b"/login"), 401);
     let without_token = ["a", "b", "c"].map(|claimed| status(&format!("x-tenant-id: {claimed}"), b"/login"));

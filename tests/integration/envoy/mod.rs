@@ -5,7 +5,9 @@ mod concurrency;
 mod gateway;
 mod istio;
 mod kubernetes;
+mod marks;
 mod outage;
+mod production;
 mod replicas;
 
 use std::io::{BufRead, BufReader, Write};

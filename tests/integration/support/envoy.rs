@@ -16,6 +16,7 @@ const LONG_TIMEOUT: &str = "20s";
 pub struct EnvoyBuilder {
     config: String,
     clusters: BTreeMap<String, Vec<SocketAddr>>,
+    keeps_filter_timeouts: bool,
 }
 
 impl EnvoyBuilder {
@@ -33,6 +34,11 @@ impl EnvoyBuilder {
         self
     }
 
+    /// Leaves the rate limit filters' timeouts as the configuration has them. A busy machine will miss some.
+    pub fn keep_filter_timeouts(self) -> Self {
+        Self { keeps_filter_timeouts: true, ..self }
+    }
+
     /// Moves the listeners and the admin port to free ports, lengthens the timeouts that a busy machine
     /// would miss, and waits until Envoy serves.
     pub fn start(&self) -> Envoy {
@@ -42,7 +48,9 @@ impl EnvoyBuilder {
         let resources = &mut config["static_resources"];
         let listeners = items(&mut resources["listeners"]).map(move_listener).collect();
         items(&mut resources["clusters"]).for_each(|cluster| self.move_cluster(cluster));
-        lengthen_rate_limit_timeouts(&mut config);
+        if !self.keeps_filter_timeouts {
+            lengthen_rate_limit_timeouts(&mut config);
+        }
 
         let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
         std::fs::write(&file, config.to_string()).unwrap();
@@ -93,7 +101,7 @@ impl Envoy {
 
     /// A bootstrap configuration in YAML or JSON. Its listeners need no address.
     pub fn with_config(text: &str) -> EnvoyBuilder {
-        EnvoyBuilder { config: text.to_owned(), clusters: BTreeMap::new() }
+        EnvoyBuilder { config: text.to_owned(), clusters: BTreeMap::new(), keeps_filter_timeouts: false }
     }
 
     /// The first listener's address.

@@ -1,5 +1,6 @@
 //! `/json`: RateLimitService's two messages in proto3's JSON mapping.
 
+mod integer;
 mod request;
 mod response;
 
@@ -7,6 +8,7 @@ use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
 use http::StatusCode;
 use prost::Message;
 
+pub(super) use self::integer::Integer;
 use super::{HttpError, Response, TraceHeaders, json, parse, status_of};
 use crate::api::wire::{self, ResponseSettings};
 use crate::limiter::{Limiter, Rejection, Request};
@@ -28,5 +30,5 @@ pub(super) async fn answer(
     // The answer is encoded as protobuf first, so that only `wire::encode` decides what it contains.
     let message = RateLimitResponse::decode(wire::encode(&request, &answer, settings))
         .map_err(|error| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
-    Ok(json(status, &response::to_json(message)))
+    Ok(json(status, &response::to_json(message, &answer.statuses)))
 }

@@ -1,12 +1,12 @@
 //! A `RateLimitRequest` from JSON: either spelling of a field, `null` for its default, and integers quoted or not.
 
 use std::fmt;
-use std::marker::PhantomData;
 
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
 use serde::Deserialize;
-use serde::de::{self, Deserializer, SeqAccess, Unexpected, Visitor};
+use serde::de::{Deserializer, SeqAccess, Visitor};
 
+use super::Integer;
 use crate::api::wire;
 use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
 use crate::rules::Entry;
@@ -45,6 +45,8 @@ struct JsonOverride {
     #[serde(alias = "requestsPerUnit")]
     requests_per_unit: Option<Integer<u32>>,
     unit: Option<JsonUnit>,
+    #[serde(alias = "unitMultiplier")]
+    unit_multiplier: Option<Integer<u32>>,
 }
 
 #[derive(Deserialize)]
@@ -83,7 +85,8 @@ impl JsonOverride {
             JsonUnit::Number(number) => *number,
             JsonUnit::Name(name) => Unit::from_str_name(name).ok_or(InvalidRequest::OverrideUnit)? as u64,
         };
-        Ok(Override { count: self.requests_per_unit.map_or(0, |count| count.0), unit: wire::override_unit(unit)? })
+        let period = wire::override_period(unit, self.unit_multiplier.map(|multiplier| multiplier.0))?;
+        Ok(Override { count: self.requests_per_unit.map_or(0, |count| count.0), period })
     }
 }
 
@@ -118,41 +121,5 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for Capped<T, MOS
             }
         }
         Ok(self)
-    }
-}
-
-/// An integer written as a JSON number or as a string.
-#[derive(Clone, Copy)]
-struct Integer<T>(T);
-
-impl<'de, T: TryFrom<u64>> Deserialize<'de> for Integer<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(IntegerVisitor(PhantomData))
-    }
-}
-
-struct IntegerVisitor<T>(PhantomData<T>);
-
-impl<T: TryFrom<u64>> Visitor<'_> for IntegerVisitor<T> {
-    type Value = Integer<T>;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "a whole number that fits {}", std::any::type_name::<T>())
-    }
-
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Integer<T>, E> {
-        T::try_from(number).map(Integer).map_err(|_| E::invalid_value(Unexpected::Unsigned(number), &self))
-    }
-
-    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Integer<T>, E> {
-        match number as u64 {
-            whole if whole as f64 == number => self.visit_u64(whole),
-            _ => Err(E::invalid_value(Unexpected::Float(number), &self)),
-        }
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Integer<T>, E> {
-        let number = text.parse().map_err(|_| E::invalid_value(Unexpected::Str(text), &self))?;
-        self.visit_u64(number)
     }
 }

@@ -1,7 +1,10 @@
 //! Looks for rules that load, but probably do not do what their author meant.
 
+mod unmarked;
+
 use std::collections::{HashMap, HashSet};
 
+use self::unmarked::{CatchAllReview, PathLimits};
 use crate::rules::Rule;
 use crate::rules::canary::Enforcement;
 use crate::rules::finding::Findings;
@@ -20,6 +23,7 @@ pub fn review(nodes: &[Node], top: &Children, findings: &mut Findings) {
         }
     }
 
+    let mut catch_alls = CatchAllReview::new(nodes);
     let mut inherited: Vec<Inherited<'_>> = Vec::with_capacity(nodes.len());
     for ((id, node), parent) in nodes.iter().enumerate().zip(parents(nodes)) {
         let key = node.selector().key.as_bytes();
@@ -40,13 +44,15 @@ pub fn review(nodes: &[Node], top: &Children, findings: &mut Findings) {
         warn_if_too_costly(node, cost, charged, findings);
         let enforcing =
             [node].into_iter().chain(fallbacks.iter().map(|&id| &nodes[id])).find(|node| enforces_limits(node));
-        let charges = above.map_or_else(ChargeTimes::default, |above| above.charges).with(node, enforcing);
-        charges.warn_if_reports_are_hits(node, findings);
+        let limits_above = above.map_or_else(PathLimits::default, |above| above.limits);
+        catch_alls.review(id, parent, &fallbacks, limits_above, findings);
+        let limits = limits_above.with(node, enforcing);
+        limits.warn_if_reports_are_hits(node, findings);
 
         // Callers of a more specific sibling with no children reach this node's children with that sibling's limits.
         let is_default = matches!(node.selector().matcher, Matcher::Any);
         let of_siblings = tightest.get(&(parent, &node.selector().key)).copied().filter(|_| is_default);
-        inherited.push(Inherited { fallbacks, cost, charges, tightest: tighter(on_path, of_siblings) });
+        inherited.push(Inherited { fallbacks, cost, limits, tightest: tighter(on_path, of_siblings) });
     }
     warn_of_unknown_replaces(nodes, findings);
 }
@@ -57,36 +63,7 @@ struct Inherited<'r> {
     fallbacks: Vec<NodeId>,
     cost: Option<u64>,
     tightest: Option<&'r Rule>,
-    charges: ChargeTimes<'r>,
-}
-
-/// When the limits on a path are charged. Those with `charge: after` are budgets.
-#[derive(Clone, Copy, Default)]
-struct ChargeTimes<'r> {
-    unenforced_budget: Option<&'r Rule>,
-    enforces_budget: bool,
-    enforces_other: bool,
-}
-
-impl<'r> ChargeTimes<'r> {
-    /// Adds the level of `node`. The limits enforced at that level are those of `enforcing`.
-    fn with(mut self, node: &'r Node, enforcing: Option<&Node>) -> Self {
-        for rule in enforcing.into_iter().flat_map(Node::limits).filter(|rule| !rule.is_shadow_or_canary()) {
-            self.enforces_budget |= rule.limit.allows_debt();
-            self.enforces_other |= !rule.limit.allows_debt();
-        }
-        let own = node.limits().iter().find(|rule| rule.is_shadow_or_canary() && rule.limit.allows_debt());
-        ChargeTimes { unenforced_budget: own.or(self.unenforced_budget), ..self }
-    }
-
-    fn warn_if_reports_are_hits(self, node: &Node, findings: &mut Findings) {
-        let enforces_other = self.enforces_other || node.window().is_some_and(|rule| !rule.shadow);
-        if let Some(budget) = self.unenforced_budget.filter(|_| enforces_other && !self.enforces_budget) {
-            let message =
-                "until this `charge: after` limit is enforced, usage reports are hits on its descriptor's other limits";
-            findings.warn(budget.origin.clone(), message, "give the budget a descriptor of its own");
-        }
-    }
+    limits: PathLimits<'r>,
 }
 
 fn enforces_limits(node: &Node) -> bool {
