@@ -72,7 +72,12 @@ impl Charge {
 
     /// The highest usage at which the charge has room.
     pub fn most_used(&self) -> i64 {
-        if self.need == 0 { MAX_TOKENS } else { self.limit.capacity() as i64 - self.need }
+        if self.always_has_room() { MAX_TOKENS } else { self.limit.capacity() as i64 - self.need }
+    }
+
+    /// [`Charge::raise_to`] needs 0 when it aims one token past the capacity, and must still stop there.
+    pub fn always_has_room(&self) -> bool {
+        self.need == 0 && self.taking != Taking::UpTo
     }
 }
 

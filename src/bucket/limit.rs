@@ -187,7 +187,7 @@ impl Limit {
         self.shape
     }
 
-    /// The cap on usage stored before the limit was edited, so that lowering a limit never puts a bucket in debt.
+    /// The most of another limit's usage that counts in a token bucket, so that lowering a limit never puts it in debt.
     pub fn ceiling(&self) -> i64 {
         if self.allows_debt { MAX_TOKENS } else { self.capacity as i64 }
     }

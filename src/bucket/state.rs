@@ -10,7 +10,14 @@ use super::{Charge, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Reading, Shape, Taking, 
 /// No bucket is kept longer than a hundred years, however deep its debt.
 pub(super) const LONGEST_MICROS: i64 = 100 * 365 * 86_400_000_000;
 
+/// Added to the stamp of a bucket that is written with an excess.
+const LOWERED: u32 = 256;
+
 /// A bucket as it is stored. It holds what was used, not what is left, so that editing a limit does not reset it.
+///
+/// A token bucket with an excess has `LOWERED` added to its stamp. Its `used` is the whole usage, which any other limit
+/// reads as usual, and its `extra` is the part that counts under its own. `written_at` is moved back by the time that
+/// the refilled part of the next token took.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stored {
     /// [`Limit::stamp`] of the limit that wrote it.
@@ -37,35 +44,50 @@ pub struct Bucket {
     /// The usage below which a refund cannot go. In a sliding window it is the previous window's weighted usage.
     least: i64,
     extra: i64,
+    /// Its last `used` entries are in use. Expired ones stay until the bucket changes, as they do in Redis.
     pub log: Log,
     /// Whether it must be written back.
     pub changed: bool,
+    /// Whether another limit wrote it, or this one with an excess.
+    edited: bool,
+    /// A token bucket's usage above a lowered limit. It counts again if the limit is raised. Until then it refuses
+    /// nothing, and is paid off by the refills and refunds that a full bucket has no room for.
+    excess: i64,
 }
 
 impl Bucket {
     pub fn load(limit: &Limit, stored: Option<Stored>, mut log: Log, now: i64) -> Bucket {
-        // An edited limit needs a new expiry, and a clock that stepped back a new starting point.
         let edited = stored.is_some_and(|stored| stored.stamp != limit.stamp());
-        let mut changed = edited || stored.is_some_and(|stored| now < stored.written_at);
-        let ceiling = if edited { limit.ceiling() } else { MAX_TOKENS };
-        let Stored { mut used, written_at, mut extra, .. } =
+        let Stored { stamp, mut used, written_at, mut extra } =
             stored.unwrap_or(Stored { written_at: now, ..Stored::default() });
+        // A clock that stepped back needs a new starting point.
+        let mut changed = now < written_at;
         let elapsed = (now - written_at).max(0);
-        let mut least = 0;
+        let (mut least, mut excess) = (0, 0);
         match limit.shape() {
             Shape::Refill { tokens, micros } => {
-                if used > ceiling {
-                    (used, extra) = (ceiling, 0);
+                let counted = if stamp == limit.stamp().wrapping_add(LOWERED) { extra } else { limit.ceiling() };
+                if edited && used > counted {
+                    (used, extra, excess) = (counted, 0, used - counted);
                 }
                 let part = elapsed % micros * tokens + (extra / (EXACT / micros)).min(micros - 1);
                 used = used.saturating_sub((elapsed / micros).saturating_mul(tokens)).saturating_sub(part / micros);
+                excess = (excess + used.min(0)).max(0);
                 (used, extra) = if used > 0 { (used, part % micros) } else { (0, 0) };
+                if excess > 0 {
+                    // The part of a token is then stored as whole microseconds.
+                    extra -= extra % tokens;
+                }
             }
             Shape::Window { micros, months } => {
-                if now >= extra {
+                let end_of = |at| if months == 0 { at - at % micros + micros } else { calendar_end(at, months) };
+                let end = end_of(now);
+                if now >= extra || (edited && now >= end_of(written_at)) {
                     used = 0;
                 }
-                extra = if months == 0 { now - now % micros + micros } else { calendar_end(now, months) };
+                // Usage that moves into a longer window must outlast the one that it was stored in.
+                changed |= end > extra && used > 0;
+                extra = end;
             }
             Shape::Sliding { micros, tick } => {
                 (used, extra) = match now / micros - written_at / micros {
@@ -73,7 +95,6 @@ impl Bucket {
                     1 => (0, used),
                     _ => (0, 0),
                 };
-                (used, extra) = (used.min(ceiling), extra.min(ceiling));
                 let steps = micros / tick;
                 let weight = ((micros - now % micros + tick - 1) / tick).min(steps);
                 least = extra / steps * weight + (extra % steps * weight + steps - 1) / steps;
@@ -82,36 +103,44 @@ impl Bucket {
             Shape::Log { micros } => {
                 extra += elapsed;
                 let expired = log.partition_point(|&(taken_at, _)| taken_at + micros <= extra);
-                log.drain(..expired);
-                changed |= expired > 0;
-                used = log.len() as i64;
+                used = (log.len() - expired) as i64;
+                log.drain(..if changed { expired } else { 0 });
             }
             Shape::Pool { .. } => least = -MAX_TOKENS,
         }
-        Bucket { shape: limit.shape(), stamp: limit.stamp(), used, least, extra, log, changed }
+        Bucket { shape: limit.shape(), stamp: limit.stamp(), used, least, extra, log, changed, edited, excess }
+    }
+
+    /// Whether its expiry may only move later, because the limit that wrote it may come back. Unless the bucket has
+    /// changed too, the stored value stays as it is.
+    pub fn extends_expiry(&self) -> bool {
+        self.edited && if self.changed { self.excess > 0 } else { self.used != 0 }
     }
 
     /// Applies a charge that is due, and returns the tokens really taken.
     pub(super) fn take(&mut self, charge: &Charge) -> i64 {
-        let before = self.used;
+        let mut before = self.used;
         let take = if charge.taking == Taking::UpTo {
             charge.take.min(charge.most_used() + 1 - before).max(0)
         } else {
             charge.take
         };
         if !matches!(self.shape, Shape::Log { .. }) {
-            self.used = (before + take).clamp(self.least, MAX_TOKENS);
+            self.used = (before + take).clamp(self.least, MAX_TOKENS - self.excess);
+            let repaid = self.excess.min(self.least - before - take).max(0);
+            (before, self.excess) = (before + repaid, self.excess - repaid);
             if self.used == 0 && matches!(self.shape, Shape::Refill { .. }) {
                 self.extra = 0;
             }
-        } else {
+        } else if take > 0 || (take < 0 && before > 0 && self.holds(charge.slot)) {
+            self.log.drain(..self.log.len() - before as usize);
             if take > 0 {
                 // Only the newest `most` entries can affect a decision, so older ones are dropped.
                 let most = MAX_LOG_ENTRIES as usize;
                 self.log.extend(std::iter::repeat_n((self.extra, charge.slot), (take as usize).min(most)));
                 self.log.drain(..self.log.len().saturating_sub(most));
                 self.changed = true;
-            } else if take < 0 && charge.slot != 0 {
+            } else if charge.slot != 0 {
                 self.log.retain(|&(_, slot)| slot != charge.slot);
             } else {
                 self.log.truncate((before + take).max(0) as usize);
@@ -122,10 +151,17 @@ impl Bucket {
         self.used - before
     }
 
+    /// Whether a refund that names this slot, or none, has an entry to free.
+    fn holds(&self, slot: u64) -> bool {
+        slot == 0 || self.log.range(self.log.len() - self.used as usize..).any(|entry| entry.1 == slot)
+    }
+
     pub(super) fn wait_basis(&self, charge: &Charge) -> WaitBasis {
         let Shape::Log { micros } = self.shape else { return [self.extra, self.least] };
         let until_free = |nth: i64| match nth {
-            1.. if nth <= self.used => self.log[nth as usize - 1].0 + micros - self.extra,
+            1.. if nth <= self.used => {
+                self.log[self.log.len() - 1 - (self.used - nth) as usize].0 + micros - self.extra
+            }
             _ => 0,
         };
         [until_free(self.used - charge.most_used()), until_free(self.used)]
@@ -147,7 +183,14 @@ impl Bucket {
             Shape::Log { .. } if used == 0 => 0,
             Shape::Log { micros } | Shape::Pool { micros } => micros,
         };
-        (Stored { stamp: self.stamp, used, written_at: now, extra }, lifetime.min(LONGEST_MICROS))
+        let mut stored = Stored { stamp: self.stamp, used, written_at: now, extra };
+        if let Shape::Refill { tokens, .. } = self.shape
+            && self.excess > 0
+        {
+            (stored.stamp, stored.written_at) = (self.stamp.wrapping_add(LOWERED), now - self.extra / tokens);
+            (stored.used, stored.extra) = (used + self.excess, used);
+        }
+        (stored, lifetime.min(LONGEST_MICROS))
     }
 }
 

@@ -50,7 +50,7 @@ impl Admission {
 pub fn apply(charges: &[Charge], bucket_of: &[usize], buckets: &mut [Bucket]) -> (Vec<Reading>, bool) {
     let mut admission = Admission::default();
     let check = |(charge, &index): (&Charge, &usize)| {
-        let had_room = charge.need == 0 || buckets[index].used <= charge.most_used();
+        let had_room = charge.always_has_room() || buckets[index].used <= charge.most_used();
         admission.count(charge.role, had_room);
         Reading { had_room, ..Reading::default() }
     };

@@ -38,6 +38,18 @@ fn a_lowered_limit_leaves_a_bucket_empty_and_not_in_debt() {
 }
 
 #[test]
+fn a_typo_that_is_rolled_back_forgives_nobody() {
+    on_both_stores_with(&tenant_limits("{rate: 1000000/month}"), &[], |tidegate, grpc| {
+        grpc.send(&call("tenant=a").hits(900_000));
+        reload(tidegate, grpc, &tenant_limits("{rate: 1000/month}"), 1);
+        assert!(!grpc.send(&call("tenant=a")).allowed());
+        reload(tidegate, grpc, &tenant_limits("{rate: 1000000/month}"), 2);
+        let left = left(grpc, "tenant=a");
+        assert!((100_000..100_050).contains(&left), "{left} left");
+    });
+}
+
+#[test]
 fn a_new_burst_or_position_keeps_the_bucket() {
     on_both_stores_with(&tenant_limits("{rate: 10/day}"), &[], |tidegate, grpc| {
         grpc.send(&call("tenant=a").hits(6));

@@ -36,6 +36,9 @@ fn limit(random: &mut StdRng, algorithm: Option<Algorithm>, longest: i64) -> Lim
 fn charge(random: &mut StdRng, key: &Key, limit: Limit) -> Charge {
     let most = if random.random_bool(0.02) { MAX_TOKENS } else { limit.capacity() as i64 + 1 };
     let tokens = magnitude(random, most);
+    if random.random_bool(0.08) {
+        return Charge::new(key.clone(), limit, 0).raise_to(tokens - 1);
+    }
     let (need, take, taking) = match random.random_range(0..10) {
         0 => (1, 0, Taking::IfAdmitted),
         1 | 2 => (0, -tokens, Taking::Always),
@@ -56,12 +59,16 @@ fn over_every_algorithm_with_edits_and_a_clock_that_steps_back() {
         let random = &mut StdRng::seed_from_u64(seed);
         let longest = pick(random, &[2000, SECOND, 90 * SECOND, DAY, 365 * DAY]);
         let mut limits = ALGORITHMS.map(|algorithm| (key((seed, algorithm)), limit(random, algorithm, longest)));
-        let mut now = START;
+        let (first_limits, mut now) = (limits.clone(), START);
         for _ in 0..50 {
             now += magnitude(random, longest) * if random.random_bool(0.15) { -1 } else { 1 };
             if random.random_bool(0.2) {
                 let edited = random.random_range(0..limits.len());
                 limits[edited].1 = limit(random, ALGORITHMS[edited], longest);
+            }
+            if random.random_bool(0.1) {
+                let restored = random.random_range(0..limits.len());
+                limits[restored].1 = first_limits[restored].1;
             }
             let decision = |random: &mut StdRng| {
                 let charges = (0..random.random_range(1..5)).map(|_| {

@@ -1,6 +1,7 @@
 //! The two stores under an injected clock: the script in a real Redis, and its twin in memory.
 
 mod differential;
+mod edits;
 mod promises;
 mod stored;
 mod twins;

@@ -172,22 +172,12 @@ fn a_concurrency_limit_holds_slots_until_they_are_freed_or_time_out() {
 }
 
 #[test]
-fn an_edit_resets_nobody_and_leaves_a_bucket_empty_at_worst() {
+fn raising_usage_never_lowers_it_and_can_be_repeated() {
     let twins = Twins::new(true);
-    let hour = 3600 * SECOND;
     for algorithm in [TokenBucket, FixedWindow, SlidingWindow, SlidingLog] {
-        let at = |count, tokens| Charge::new(key(algorithm), limit(algorithm, count, hour, None), tokens);
-        twins.charge(&at(1000, 100), START);
-        assert_eq!(twins.charge(&at(2000, 1), START).used, 101, "{algorithm:?}");
-
-        let lowered = at(10, 10);
-        let wait = micros(twins.charge(&lowered, START).wait(&lowered, START).unwrap());
-        assert_eq!(wait, if algorithm == SlidingWindow { 2 * hour } else { hour }, "{algorithm:?}");
-        assert!(
-            !twins.charge(&lowered, START + wait - 1).had_room,
-            "{algorithm:?}: the key must outlive the old limit's expiry"
-        );
-        assert!(twins.charge(&lowered, START + wait).had_room, "{algorithm:?}");
+        let charge = Charge::new(key(algorithm), limit(algorithm, 10, DAY, None), 1);
+        let used = [4, 4, 2, 10, 11, 25].map(|used| twins.charge(&charge.raise_to(used), START).used);
+        assert_eq!(used, [4, 4, 4, 10, 11, 25], "{algorithm:?}");
     }
 }
 

@@ -23,18 +23,18 @@ pub const START: i64 = 1_798_848_000 * SECOND;
 const INJECTED_CLOCK: &str = "
 local expiring = table.remove(ARGV) == 'true'
 local now = tonumber(table.remove(ARGV))
+for _, key in ipairs(expiring and KEYS or {}) do
+  if now >= tonumber(redis.call('HGET', 'expiries', key) or 0) then redis.call('DEL', key) end
+end
 local function injected(run, name, ...)
   if name == 'TIME' then return { (now - now % 1e6) / 1e6, now % 1e6 } end
-  if name == 'PSETEX' then
-    local key, millis, value = ...
+  if name ~= 'PSETEX' and name ~= 'PEXPIRE' then return run(name, ...) end
+  local key, millis, last = ...
+  if name == 'PSETEX' or last ~= 'GT' or now + millis * 1e3 > tonumber(redis.call('HGET', 'expiries', key) or 0) then
     redis.call('HSET', 'expiries', key, string.format('%d', now + millis * 1e3))
-    return redis.call(name, key, millis + 3600000, value)
   end
-  local values = run(name, ...)
-  for i, key in ipairs({ ... }) do
-    if values[i] and expiring and now >= tonumber(redis.call('HGET', 'expiries', key)) then values[i] = false end
-  end
-  return values
+  if name == 'PEXPIRE' then return run(name, key, millis + 3600000) end
+  return run(name, key, millis + 3600000, last)
 end
 local redis = {
   call = function(...) return injected(redis.call, ...) end,
@@ -59,7 +59,7 @@ impl Twins {
         let redis = runtime.block_on(async { Redis::from_url(&server.url()).unwrap().connect(None) });
         let source = format!("{INJECTED_CLOCK}{SOURCE}");
         let sha = server.command(&["SCRIPT", "LOAD", &source]).text().into();
-        let twins = Twins { redis, runtime, server, memory: MemoryStore::new(16_000), sha, expiring };
+        let twins = Twins { redis, runtime, server, memory: MemoryStore::new(1_000_000), sha, expiring };
         eventually_some("a connection to Redis", || {
             let ping = async {
                 tokio::time::sleep(Duration::from_millis(10)).await;

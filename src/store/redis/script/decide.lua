@@ -19,12 +19,12 @@ local call, pack, read = redis.call, struct.pack, struct.unpack
 local REFILL, WINDOW, SLIDING, LOG, POOL = 1, 2, 3, 4, 5
 local VETO, QUOTA, SHADOW, ALWAYS, UP_TO, LATE = 0, 1, 2, 4, 8, -1
 local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
-local HEADER, ENTRY, MAX_ENTRIES = 28, 16, 10000
+local HEADER, ENTRY, MAX_ENTRIES, LOWERED = 28, 16, 10000, 256
 -- Offsets in the array from a limit's stamp, from a decision's deadline, and from a charge's key.
 local PARAM_A, PARAM_B, CEILING, CHARGES, RECORD, MODE, MOST_USED, TAKE = 1, 2, 3, 1, 2, 1, 2, 3
 -- A loaded key: tokens in use, `extra`, the usage at which refunds stop, whether to write it back, the bytes of its
--- log or record, and the index of its limit.
-local USED, EXTRA, LEAST, CHANGED, BYTES, LIMIT = 1, 2, 3, 4, 5, 6
+-- log or record, the index of its limit, and `Bucket::excess` if another limit wrote it.
+local USED, EXTRA, LEAST, CHANGED, BYTES, LIMIT, EXCESS = 1, 2, 3, 4, 5, 6, 7
 
 local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -48,9 +48,9 @@ end
 for k = 1, count do
   local limit = args[at + k]
   if limit > 0 then limit = limit + reads + 2 end
-  local stamp, a, b, ceiling = args[limit] or 0, args[limit + PARAM_A], args[limit + PARAM_B], args[limit + CEILING]
+  local stamp, a, b = args[limit] or 0, args[limit + PARAM_A], args[limit + PARAM_B]
   local shape, value = stamp % 16, buckets[k]
-  local used, written, extra, least, changed, log = 0, now, 0, 0, false, false
+  local used, written, extra, least, changed, log, excess = 0, now, 0, 0, false, false, false
   if value and shape > 0 then
     local size, old_stamp = #value, -1
     if size == HEADER or (shape == LOG and size > HEADER and (size - HEADER) % ENTRY == 0) then
@@ -58,8 +58,11 @@ for k = 1, count do
     end
     if old_stamp % 256 == stamp % 256 and used <= MAX_TOKENS and used >= (shape == POOL and -MAX_TOKENS or 0)
       and written >= 0 and written <= EXACT and extra >= 0 and extra <= EXACT then
-      changed = old_stamp ~= stamp or now < written
-      if old_stamp == stamp then ceiling = MAX_TOKENS end
+      changed, excess = now < written, old_stamp ~= stamp and 0
+      if excess and shape == REFILL then
+        excess = math.max(used - (old_stamp == (stamp + LOWERED) % 2 ^ 32 and extra or args[limit + CEILING]), 0)
+        if excess > 0 then used, extra = used - excess, 0 end
+      end
     else
       value, used, written, extra, changed, damaged = false, 0, now, 0, true, damaged + 1
     end
@@ -67,35 +70,37 @@ for k = 1, count do
   local elapsed = now > written and now - written or 0
 
   if shape == REFILL then -- a tokens come back every b microseconds
-    if used > ceiling then used, extra = ceiling, 0 end
-    if used > 0 then
+    if used > 0 or excess then
       local unit, rest = (EXACT - EXACT % b) / b, elapsed % b
       local part = (extra - extra % unit) / unit
       part = rest * a + (part < b and part or b - 1)
       extra = part % b
       used = used - (elapsed - rest) / b * a - (part - extra) / b
     end
-    if used <= 0 then used, extra = 0, 0 end
+    if used <= 0 then used, extra, excess = 0, 0, excess and math.max(excess + used, 0) end
+    if excess and excess > 0 then extra = extra - extra % a end
   elseif shape == WINDOW then -- of length a, or of b calendar months
+    local old_end = extra
     if now >= extra then used = 0 end
     if b == 0 then
       extra = now - now % a + a
-    elseif changed or now >= extra then
-      local floor = math.floor
-      local month = floor((now / 86400e6 - 5) / 30.436875) -- since 1970; never too high
+      if written < extra - a then used = 0 end
+    elseif changed or excess or now >= extra then
+      local floor, since = math.floor, used > 0 and now - elapsed or now
+      local month = floor((since / 86400e6 - 5) / 30.436875) -- since 1970; never too high
       month = month - month % b
       repeat
         month = month + b
         local year = 1970 + floor((month - 2) / 12) -- starting in March, so that the leap day comes last
         local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
         extra = (365 * year + leap_days + floor((153 * ((month - 2) % 12) + 2) / 5) - 719468) * 86400e6
+        if extra > written and extra <= now then used = 0 end
       until extra > now
     end
+    if extra > old_end and used > 0 then changed = true end
   elseif shape == SLIDING then -- of length a; the previous one's weight falls in steps of b
     local advanced = now - now % a - (written - written % a)
     if advanced > 0 then used, extra = 0, advanced == a and used or 0 end
-    if used > ceiling then used = ceiling end
-    if extra > ceiling then extra = ceiling end
     local steps, left = (a - a % b) / b, a - now % a + b - 1
     local weight, rest = (left - left % b) / b, extra % steps
     if weight > steps then weight = steps end
@@ -111,14 +116,14 @@ for k = 1, count do
         if read('<d', value, HEADER + middle * ENTRY + 1) + a <= extra then low = middle + 1 else high = middle end
       end
       log = value:sub(HEADER + low * ENTRY + 1)
-      used, changed = #log / ENTRY, changed or low > 0
+      used = #log / ENTRY
     end
   elseif shape == POOL then
     least = -MAX_TOKENS
   else -- a record
     log = value
   end
-  buckets[k] = { used, extra, least, changed, log, limit }
+  buckets[k] = { used, extra, least, changed, log, limit, excess }
 end
 
 -- Decide: at one instant every algorithm is just a count of tokens in use.
@@ -188,10 +193,13 @@ while args[at] do
         least = take > 0 and extra + lasts or used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
         extra = nth >= 1 and nth <= used and read('<d', log, (nth - 1) * ENTRY + 1) + lasts or 0
       elseif take ~= 0 then
+        local excess = bucket[EXCESS] or 0
         used = before + take
-        if used > MAX_TOKENS then
-          used = MAX_TOKENS
+        if used + excess > MAX_TOKENS then
+          used = MAX_TOKENS - excess
         elseif used <= least then
+          local repaid = excess < least - used and excess or least - used
+          if repaid > 0 then before, bucket[EXCESS] = before + repaid, excess - repaid end
           used = least
           if args[bucket[LIMIT]] % 16 == REFILL then bucket[EXTRA], extra = 0, 0 end
         end
@@ -215,16 +223,22 @@ local millis, expiry
 local groups = args[1] == 1 and {}
 for k = 1, count do
   local bucket = buckets[k]
-  if bucket[CHANGED] and bucket[LIMIT] == 0 then
-    call('PSETEX', keys[k], '60000', bucket[BYTES])
-  elseif bucket[CHANGED] then
-    local used, extra, log, limit = bucket[USED], bucket[EXTRA], bucket[BYTES], bucket[LIMIT]
+  local changed, limit, excess = bucket[CHANGED], bucket[LIMIT], bucket[EXCESS]
+  if limit == 0 then
+    if changed then call('PSETEX', keys[k], '60000', bucket[BYTES]) end
+  elseif changed or excess and bucket[USED] ~= 0 then
+    local used, extra, log, written = bucket[USED], bucket[EXTRA], bucket[BYTES], now
     local stamp, a = args[limit], args[limit + PARAM_A]
     local shape, lifetime = stamp % 16, a
     if shape == REFILL then
       local b = args[limit + PARAM_B]
       lifetime = used * b / a
-      if extra > 0 then extra = extra * ((EXACT - EXACT % b) / b) end
+      if excess and excess > 0 then
+        stamp, written = (stamp + LOWERED) % 2 ^ 32, now - extra / a
+        used, extra = used + excess, used
+      elseif extra > 0 then
+        extra = extra * ((EXACT - EXACT % b) / b)
+      end
     elseif shape == WINDOW or shape == SLIDING then
       lifetime, used = shape == WINDOW and extra - now or 2 * a - now % a, used - bucket[LEAST]
       -- Windows end together, and Redis stalls when millions of keys expire in one second.
@@ -236,10 +250,17 @@ for k = 1, count do
     lifetime = lifetime >= 0 and lifetime < LONGEST and lifetime or LONGEST
     local rounded = (lifetime - lifetime % 5e4) / 1e3 + 100
     if rounded ~= millis then millis, expiry = rounded, string.format('%d', rounded) end
-    local value = pack('<I4ddd', stamp, used, now, extra)
+    local value = pack('<I4ddd', stamp, used, written, extra)
     if log then value = value .. log end
     local group = groups and groups[expiry]
-    if group then
+    if excess and (excess > 0 or not changed) then
+      -- The limit that wrote the key may come back, so its expiry only moves later. Redis 6.2 has no GT.
+      if changed then call('SETRANGE', keys[k], '0', value) end
+      if not tonumber(redis.pcall('PEXPIRE', keys[k], expiry, 'GT'))
+        and (tonumber(redis.pcall('PTTL', keys[k])) or 0) < millis then
+        call('PEXPIRE', keys[k], expiry)
+      end
+    elseif group then
       local size = #group
       group[size + 1], group[size + 2] = keys[k], value
     else

@@ -82,7 +82,7 @@ impl Batch {
         self.decisions.extend([deadline.unwrap_or(UNBOUNDED), decision.charges.len() as i64, record]);
         for charge in &decision.charges {
             let key = self.number(&charge.key, Some(&charge.limit));
-            let most_used = if charge.need == 0 { UNBOUNDED } else { charge.most_used() };
+            let most_used = if charge.always_has_room() { UNBOUNDED } else { charge.most_used() };
             self.decisions.extend([key, mode(charge), most_used, charge.take]);
         }
     }
