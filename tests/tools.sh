@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Installs the programs that tests and checks run, on Debian. A program already on PATH is left alone.
+# Installs the programs that tests and checks run, from Debian and conda-forge.
+# A program already on PATH is left alone.
 
 tools=${TIDEGATE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/tidegate-tools}
 mkdir -p "$tools/bin"
@@ -68,9 +69,40 @@ install_envoy() {
     rm -r "$tools/envoy"
 }
 
+# Prints the folder that holds a conda-forge package's programs. The package may name a version, as in NAME=8.
+conda_programs() {
+    local prefix=$tools/${1/=/-}
+    if [[ ! -d $prefix/bin ]]; then
+        have micromamba || die "micromamba is not on PATH: it installs $1 from conda-forge"
+        micromamba create --quiet --yes --prefix "$prefix" -c conda-forge "$1" >&2 || die "cannot install $1"
+    fi
+    echo "$prefix/bin"
+}
+
+# Takes PROGRAM=PACKAGE pairs, and installs the missing programs from conda-forge.
+install_from_conda() {
+    local pair folder
+    for pair in "$@"; do
+        have "${pair%%=*}" && continue
+        folder=$(conda_programs "${pair#*=}")
+        ln -sf "$folder/${pair%%=*}" "$tools/bin/"
+    done
+}
+
+install_helm() {
+    install_from_conda helm=kubernetes-helm=4
+}
+
+install_kubernetes() {
+    install_helm
+    install_from_conda etcd=etcd kube-apiserver=kubernetes-server kubectl=kubernetes-client
+    install_packages openssl=openssl python3=python3
+}
+
 install_test_tools() {
     have cargo || die "cargo is not on PATH: install Rust first"
-    install_packages cc=build-essential chromium=chromium chromedriver=chromium-driver faketime=faketime
+    install_packages cc=build-essential chromium=chromium chromedriver=chromium-driver faketime=faketime \
+        curl=curl python3=python3
     install_redis
     install_prometheus
     install_envoy

@@ -1,14 +1,60 @@
 # tidegate as a service of its own. Set the image and REDIS_URL, then apply this file.
+# scripts/render-manifests writes it from charts/tidegate.
 apiVersion: v1
 kind: Namespace
 metadata:
   name: tidegate
 ---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: tidegate
+  namespace: "tidegate"
+  labels:
+    app: tidegate
+    app.kubernetes.io/instance: tidegate
+    app.kubernetes.io/name: tidegate
+spec:
+  podSelector:
+    matchLabels:
+      app: tidegate
+  policyTypes: [Ingress]
+  ingress:
+    # An Envoy that is shut out lets every request pass. In Istio's ambient mode its calls arrive on 15008.
+    - ports: [{port: 8081}, {port: 15008}]
+    - ports: [{port: 8080}]
+      from:
+        - podSelector: {}
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels:
+              app.kubernetes.io/name: prometheus
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tidegate
+  namespace: "tidegate"
+  labels:
+    app: tidegate
+    app.kubernetes.io/instance: tidegate
+    app.kubernetes.io/name: tidegate
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app: tidegate
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: tidegate-rules
-  namespace: tidegate
+  namespace: "tidegate"
+  labels:
+    app: tidegate
+    app.kubernetes.io/instance: tidegate
+    app.kubernetes.io/name: tidegate
 data:
   api.yaml: |
     domain: api
@@ -22,77 +68,19 @@ data:
             on_failure: deny
             limits: [{rate: 5/15min, algorithm: sliding_log}]
 ---
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  name: tidegate
-  namespace: tidegate
-spec:
-  replicas: 3
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
-  selector:
-    matchLabels: {app: tidegate}
-  template:
-    metadata:
-      labels: {app: tidegate}
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8080"
-    spec:
-      automountServiceAccountToken: false
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {app: tidegate}
-      containers:
-        - name: tidegate
-          image: registry.example.com/tidegate:0.1.0
-          env:
-            - {name: RULES, value: /etc/tidegate/config}
-            - {name: REDIS_URL, value: "redis:6379"}
-            - name: REDIS_AUTH
-              valueFrom:
-                secretKeyRef: {name: tidegate-redis, key: auth, optional: true}
-            # As many as the CPU request. There is no CPU limit, since a throttled replica misses Envoy's timeout.
-            - {name: THREADS, value: "2"}
-            - {name: LOG_FORMAT, value: json}
-          ports:
-            - {name: grpc, containerPort: 8081}
-            - {name: http, containerPort: 8080}
-          # Both pass while Redis is down, because tidegate goes on answering.
-          readinessProbe:
-            httpGet: {path: /healthcheck, port: http}
-            periodSeconds: 2
-          livenessProbe:
-            httpGet: {path: /healthcheck, port: http}
-            timeoutSeconds: 5
-          resources:
-            requests: {cpu: "2", memory: 256Mi}
-            limits: {memory: 1Gi}
-          securityContext:
-            runAsNonRoot: true
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
-          volumeMounts:
-            # The whole folder: a subPath mount never sees an edit.
-            - {name: rules, mountPath: /etc/tidegate/config, readOnly: true}
-      volumes:
-        - name: rules
-          configMap: {name: tidegate-rules}
----
 # For Istio, which finds the replicas behind it by itself.
 apiVersion: v1
 kind: Service
 metadata:
   name: tidegate
-  namespace: tidegate
+  namespace: "tidegate"
+  labels:
+    app: tidegate
+    app.kubernetes.io/instance: tidegate
+    app.kubernetes.io/name: tidegate
 spec:
-  selector: {app: tidegate}
+  selector:
+    app: tidegate
   ports:
     - {name: grpc, port: 8081, appProtocol: grpc}
     - {name: http, port: 8080, appProtocol: http}
@@ -102,19 +90,117 @@ apiVersion: v1
 kind: Service
 metadata:
   name: tidegate-replicas
-  namespace: tidegate
+  namespace: "tidegate"
+  labels:
+    app: tidegate
+    app.kubernetes.io/component: headless
+    app.kubernetes.io/instance: tidegate
+    app.kubernetes.io/name: tidegate
 spec:
   clusterIP: None
-  selector: {app: tidegate}
+  selector:
+    app: tidegate
   ports:
     - {name: grpc, port: 8081, appProtocol: grpc}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: tidegate
-  namespace: tidegate
+  namespace: "tidegate"
+  labels:
+    app: tidegate
+    app.kubernetes.io/instance: tidegate
+    app.kubernetes.io/name: tidegate
 spec:
-  maxUnavailable: 1
+  replicas: 3
+  # Envoy must learn of a new pod, through DNS caches, before an old one stops.
+  minReadySeconds: 40
+  progressDeadlineSeconds: 640
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
   selector:
-    matchLabels: {app: tidegate}
+    matchLabels:
+      app: tidegate
+  template:
+    metadata:
+      labels:
+        app: tidegate
+        app.kubernetes.io/instance: tidegate
+        app.kubernetes.io/name: tidegate
+      annotations:
+        prometheus.io/port: "8080"
+        prometheus.io/scrape: "true"
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # After SHUTDOWN_DELAY, a replica answers its last calls and writes the usage that it owes to Redis.
+      terminationGracePeriodSeconds: 30
+      topologySpreadConstraints:
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app: tidegate
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app: tidegate
+      containers:
+        - name: tidegate
+          image: registry.example.com/tidegate:0.2.0
+          imagePullPolicy: IfNotPresent
+          env:
+            - {name: LOG_FORMAT, value: "json"}
+            - {name: REDIS_URL, value: "redis:6379"}
+            - {name: RULES, value: "/etc/tidegate/config"}
+            - {name: SHUTDOWN_DELAY, value: "5s"}
+            - name: THREADS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu, divisor: "1"}
+            - name: REDIS_AUTH
+              valueFrom:
+                secretKeyRef:
+                  key: auth
+                  name: tidegate-redis
+                  optional: true
+          ports:
+            - {name: grpc, containerPort: 8081}
+            - {name: http, containerPort: 8080}
+          # The probes pass while Redis is down, because tidegate goes on answering.
+          startupProbe:
+            httpGet: {path: /healthcheck, port: http}
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /healthcheck, port: http}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthcheck, port: http}
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: "1"
+              memory: 256Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            seccompProfile:
+              type: RuntimeDefault
+          # Whole folders, since a subPath mount never sees an edit.
+          volumeMounts:
+            - {name: config, mountPath: /etc/tidegate/config, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: "tidegate-rules"}

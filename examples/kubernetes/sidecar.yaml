@@ -2,10 +2,17 @@
 # Set the image and REDIS_URL, and give Envoy its configuration:
 #
 #   kubectl create configmap gateway-envoy --from-file=examples/envoy/envoy.yaml
+#
+# scripts/render-manifests writes this file from charts/tidegate.
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: tidegate-rules
+  labels:
+    app: tidegate
+    app.kubernetes.io/instance: tidegate
+    app.kubernetes.io/name: tidegate
 data:
   api.yaml: |
     domain: api
@@ -18,6 +25,15 @@ data:
             value: /login
             on_failure: deny
             limits: [{rate: 5/15min, algorithm: sliding_log}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gateway
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: gateway}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -40,40 +56,57 @@ spec:
         - {ip: 127.0.0.1, hostnames: [tidegate]}
       initContainers:
         # A sidecar container (Kubernetes 1.29 or later): it starts before Envoy and stops after it.
-        - name: tidegate
-          restartPolicy: Always
-          image: registry.example.com/tidegate:0.1.0
+        - restartPolicy: Always
+          name: tidegate
+          image: registry.example.com/tidegate:0.2.0
+          imagePullPolicy: IfNotPresent
           env:
-            - {name: RULES, value: /etc/tidegate/config}
+            - {name: GRPC_HOST, value: "127.0.0.1"}
+            - {name: LOG_FORMAT, value: "json"}
             - {name: REDIS_URL, value: "redis:6379"}
+            - {name: RULES, value: "/etc/tidegate/config"}
+            - {name: SHUTDOWN_DELAY, value: "0s"}
+            - name: THREADS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu, divisor: "1"}
             - name: REDIS_AUTH
               valueFrom:
-                secretKeyRef: {name: tidegate-redis, key: auth, optional: true}
-            - {name: GRPC_HOST, value: 127.0.0.1}
-            - {name: THREADS, value: "1"}
-            # Its only caller is gone by then.
-            - {name: SHUTDOWN_DELAY, value: 0s}
-            - {name: LOG_FORMAT, value: json}
+                secretKeyRef:
+                  key: auth
+                  name: tidegate-redis
+                  optional: true
           ports:
+            - {name: grpc, containerPort: 8081}
             - {name: metrics, containerPort: 8080}
+          # The probes pass while Redis is down, because tidegate goes on answering.
           startupProbe:
             httpGet: {path: /healthcheck, port: 8080}
             periodSeconds: 1
-            failureThreshold: 30
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /healthcheck, port: 8080}
+            periodSeconds: 2
           livenessProbe:
             httpGet: {path: /healthcheck, port: 8080}
             timeoutSeconds: 5
           resources:
-            requests: {cpu: 500m, memory: 128Mi}
-            limits: {memory: 1Gi}
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 500m
+              memory: 128Mi
           securityContext:
-            runAsNonRoot: true
-            readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            seccompProfile:
+              type: RuntimeDefault
+          # Whole folders, since a subPath mount never sees an edit.
           volumeMounts:
-            - {name: rules, mountPath: /etc/tidegate/config, readOnly: true}
+            - {name: config, mountPath: /etc/tidegate/config, readOnly: true}
       containers:
         - name: envoy
           image: envoyproxy/envoy:v1.40-latest
@@ -84,16 +117,7 @@ spec:
           volumeMounts:
             - {name: envoy, mountPath: /etc/envoy, readOnly: true}
       volumes:
-        - name: rules
-          configMap: {name: tidegate-rules}
+        - name: config
+          configMap: {name: "tidegate-rules"}
         - name: envoy
           configMap: {name: gateway-envoy}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: gateway
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {app: gateway}

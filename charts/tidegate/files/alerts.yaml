@@ -1,0 +1,1 @@
+../../../examples/monitoring/alerts.yaml

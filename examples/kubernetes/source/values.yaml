@@ -1,0 +1,7 @@
+# The values that scripts/render-manifests gives the chart.
+image: {repository: registry.example.com/tidegate}
+redis: {url: "redis:6379"}
+extraEnv:
+  - name: REDIS_AUTH
+    valueFrom:
+      secretKeyRef: {name: tidegate-redis, key: auth, optional: true}
