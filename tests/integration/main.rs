@@ -2,6 +2,7 @@
 
 mod bench;
 mod decisions;
+mod deploy;
 mod envoy;
 mod leases;
 mod operate;

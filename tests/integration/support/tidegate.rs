@@ -23,6 +23,7 @@ pub struct TidegateBuilder {
     env: BTreeMap<String, OsString>,
     args: Vec<OsString>,
     wrapper: Vec<String>,
+    binary: String,
     own_rules: Option<Arc<TempDir>>,
 }
 
@@ -48,6 +49,11 @@ impl TidegateBuilder {
     pub fn wrapper(mut self, command: &[&str]) -> Self {
         self.wrapper = command.iter().map(|&word| word.to_owned()).collect();
         self
+    }
+
+    /// Runs another build, such as an earlier release.
+    pub fn binary(self, path: &str) -> Self {
+        Self { binary: path.to_owned(), ..self }
     }
 
     /// Every start from this builder gets the same ports, as a restarted replica does.
@@ -80,7 +86,7 @@ impl TidegateBuilder {
 
     /// The binary with these settings and no arguments yet.
     pub fn command(&self) -> Command {
-        let mut words = self.wrapper.iter().map(String::as_str).chain([BINARY]);
+        let mut words = self.wrapper.iter().map(String::as_str).chain([self.binary.as_str()]);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).envs(&self.env);
         command
@@ -112,7 +118,7 @@ impl Tidegate {
         let defaults = [("LOG_FORMAT", "json"), ("STORE_TIMEOUT", "5s"), ("THREADS", "2")];
         let env = defaults.into_iter().chain(PORT_VARIABLES.map(|name| (name, "0")));
         let env = env.map(|(name, value)| (name.to_owned(), value.into())).collect();
-        TidegateBuilder { env, args: Vec::new(), wrapper: Vec::new(), own_rules: None }
+        TidegateBuilder { env, args: Vec::new(), wrapper: Vec::new(), binary: BINARY.to_owned(), own_rules: None }
     }
 
     /// Serves `text` as the only file of a temporary folder.

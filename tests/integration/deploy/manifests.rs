@@ -1,0 +1,27 @@
+//! The tidegate containers in `examples/kubernetes/` start with their own settings and rules.
+
+use super::pod::{Manifest, Pod};
+use crate::support::{Call, RedisServer, repo_path};
+
+pub fn example(path: &str) -> Manifest {
+    Manifest::parse(&std::fs::read_to_string(repo_path("examples").join(path)).unwrap())
+}
+
+/// Two pods share the five logins of the sample rules.
+pub fn assert_enforces_the_sample_rules(manifest: &Manifest) {
+    let (redis, pod) = (RedisServer::start(), Pod::of(manifest));
+    let replicas = [(); 2].map(|()| pod.tidegate(&redis.url()).start());
+    let login = Call::new("api", "tenant=acme, route=/login");
+    assert_eq!(replicas.each_ref().map(|replica| replica.grpc().admitted(&login, 4)), [4, 1]);
+    pod.assert_probes_pass(&replicas[0]);
+}
+
+#[test]
+fn the_deployment_serves_its_config_map() {
+    assert_enforces_the_sample_rules(&example("kubernetes/deployment.yaml"));
+}
+
+#[test]
+fn the_sidecar_serves_its_config_map() {
+    assert_enforces_the_sample_rules(&example("kubernetes/sidecar.yaml"));
+}

@@ -1,0 +1,7 @@
+//! What a user does to start, install and upgrade the service.
+
+mod chart;
+mod getting_started;
+mod manifests;
+mod pod;
+mod upgrade;
