@@ -1,14 +1,17 @@
-FROM rust:1-bookworm AS build
+# A release replaces this stage with the binaries that it has already built.
+FROM rust:1-trixie AS build
+ARG TARGETARCH
 WORKDIR /src
 COPY . .
 # Manifests written for envoyproxy/ratelimit run /bin/ratelimit.
 RUN cargo build --release --locked --bin tidegate \
-    && install -D --strip target/release/tidegate /out/tidegate \
-    && ln -s tidegate /out/ratelimit
+    && install -D --strip target/release/tidegate "/out/$TARGETARCH/tidegate" \
+    && ln -s tidegate "/out/$TARGETARCH/ratelimit"
 
 # The C library and the public CA certificates, with no shell.
-FROM gcr.io/distroless/cc-debian12:nonroot
-COPY --from=build /out/ /bin/
+FROM gcr.io/distroless/cc-debian13:nonroot
+ARG TARGETARCH
+COPY --from=build /out/$TARGETARCH/ /bin/
 # Mount the rules at /etc/tidegate/config, or name them with RULES or the RUNTIME_* variables. The image has none
 # of its own, so that a forgotten mount stops it instead of enforcing samples.
 WORKDIR /etc/tidegate
