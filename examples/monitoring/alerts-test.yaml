@@ -181,3 +181,22 @@ tests:
           - exp_labels: {severity: warning, job: tidegate}
             exp_annotations:
               summary: Calls are invalid, are shed or name a domain without rules, so nothing limits them. Check the cause label and Envoy's configuration.
+
+  - name: owed tokens expire, which is harmless, and later some find no room
+    interval: 1m
+    input_series:
+      - series: 'tidegate_owed_tokens_dropped_total{job="tidegate", instance="a", kind="usage", cause="expired"}'
+        values: 0+10x40
+      - series: 'tidegate_owed_tokens_dropped_total{job="tidegate", instance="a", kind="usage", cause="memory_full"}'
+        values: 0x19 500x20
+      - series: 'tidegate_owed_tokens_unknown_total{job="tidegate", instance="a", kind="usage"}'
+        values: 0x40
+    alert_rule_test:
+      - {eval_time: 19m, alertname: TidegateUsageLost, exp_alerts: []}
+      - eval_time: 21m
+        alertname: TidegateUsageLost
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate}
+            exp_annotations:
+              summary: Usage from an outage was dropped, or may not have reached Redis, so quotas may be off. Run tidegate status.
+      - {eval_time: 40m, alertname: TidegateUsageLost, exp_alerts: []}

@@ -37,6 +37,12 @@ groups:
         annotations:
           summary: "Redis {{ $labels.node }} gives no decisions."
 
+      - alert: TidegateUsageLost
+        expr: sum by (job) (increase(tidegate_owed_tokens_dropped_total{cause=~"memory_full|shutdown"}[15m])) + sum by (job) (increase(tidegate_owed_tokens_unknown_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Usage from an outage was dropped, or may not have reached Redis, so quotas may be off. Run tidegate status.
+
       - alert: TidegateRedisEvicting
         expr: max by (job, node) (increase(tidegate_redis_evicted_keys_total[10m]) or increase(tidegate_global_redis_evicted_keys_total[10m])) > 0
         labels: {severity: warning}

@@ -14,8 +14,9 @@ pub(super) struct MemberCount {
 }
 
 impl MemberCount {
+    /// It is 0 until the members have been counted once.
     pub fn count(&self) -> u32 {
-        self.count.max(1)
+        self.count
     }
 
     pub fn record_failure(&mut self) {
@@ -39,7 +40,8 @@ mod tests {
     #[test]
     fn follows_the_members_while_redis_is_healthy() {
         let (mut counter, now) = (MemberCount::default(), Instant::now());
-        assert_eq!(counter.count(), 1);
+        counter.record_failure();
+        assert_eq!(counter.count(), 0);
         counter.observe(3, true, now);
         assert_eq!(counter.count(), 3);
         counter.observe(2, false, now);

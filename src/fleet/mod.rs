@@ -1,14 +1,24 @@
 //! Coordinates the replicas through Redis: their heartbeats, the kill switch, and their recent traffic for `top`.
+//!
+//! Each replica sends one heartbeat a second, however many domains it serves. The reply says whether the `roster` has
+//! changed, and carries each new `event`. A domain's own keys are read only when `polls` finds a reason to.
 
 mod activity;
 mod client;
+mod degraded;
+mod event;
 mod heartbeat;
 mod keys;
 mod kill_switch;
 mod member_count;
+mod membership;
+mod outage;
+mod polls;
 mod replica;
+mod roster;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -16,11 +26,16 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 pub use activity::{Activity, BucketActivity, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS};
-pub use client::{FanoutResult, FleetClient, ReplicaList};
+pub use client::{FanoutResult, FleetClient, ReplicaList, Survey};
+pub use degraded::DegradedCalls;
 pub use kill_switch::KillSwitch;
-pub use replica::ReplicaReport;
+pub use outage::Outage;
+pub use replica::{ReplicaHealth, ReplicaReport, ServedDomain};
 
 use self::activity::ActivityTracker;
+use self::degraded::DegradationMonitor;
+use self::event::Outbox;
+use self::keys::Scope;
 use self::kill_switch::LocalSwitch;
 use self::member_count::MemberCount;
 use crate::limiter::{Engine, Observer};
@@ -39,7 +54,12 @@ struct FleetState {
     id: String,
     started: Instant,
     domains: Mutex<HashMap<String, DomainState>>,
+    /// Counts the changes of any kill switch, so that a heartbeat need not look at each.
+    switch_changes: AtomicU64,
+    /// One for each [`Scope`].
+    outboxes: [Outbox; 2],
     tracker: ActivityTracker,
+    degradation: DegradationMonitor,
     /// Set on joining, and cancelled once the heartbeats are withdrawn.
     left: OnceLock<CancellationToken>,
     leaving: CancellationToken,
@@ -52,10 +72,8 @@ struct DomainState {
     replicas: MemberCount,
     regions: MemberCount,
     newest_version: u64,
-    /// The digest of the loaded rules, and when it was first seen.
-    rules: Option<(String, Instant)>,
     /// The last request for activity that this replica answered.
-    answered_request: Option<bytes::Bytes>,
+    answered_request: Option<String>,
 }
 
 impl Fleet {
@@ -65,15 +83,18 @@ impl Fleet {
             id: replica::new_id(),
             started: Instant::now(),
             domains: Mutex::default(),
+            switch_changes: AtomicU64::new(0),
+            outboxes: Default::default(),
             tracker: ActivityTracker::default(),
+            degradation: DegradationMonitor::default(),
             left: OnceLock::new(),
             leaving: CancellationToken::new(),
         }))
     }
 
-    /// The observers that sample one worker thread's traffic. Call it on that thread.
+    /// The observers that sample and count one worker thread's traffic. Call it on that thread.
     pub fn observers(&self) -> Vec<Box<dyn Observer>> {
-        vec![self.0.tracker.observer()]
+        vec![self.0.tracker.observer(), self.0.degradation.observer()]
     }
 
     /// Runs the heartbeats in the background, and resolves once the first has succeeded or failed, so that a kill
@@ -133,31 +154,35 @@ impl Fleet {
             tracing::warn!(domain, position = switch.value().name(), "the kill switch has been turned");
             let modes = domains.iter().filter_map(|(name, state)| Some((name.clone(), state.switch.value().mode()?)));
             self.0.engine.controls().set_switches(modes.collect());
+            self.0.switch_changes.fetch_add(1, Ordering::Relaxed);
         }
         result
     }
 
-    fn report(&self, domain: &Domain) -> ReplicaReport {
+    fn outbox(&self, scope: Scope) -> &Outbox {
+        &self.0.outboxes[scope as usize]
+    }
+
+    fn health(&self) -> ReplicaHealth {
         let engine = &self.0.engine;
-        let (switch, rules_age) = self.with_state(&domain.name, |state| {
-            state.rules.take_if(|(digest, _)| *digest != domain.digest);
-            let (_, since) = state.rules.get_or_insert_with(|| (domain.digest.clone(), Instant::now()));
-            (state.switch.value(), since.elapsed())
-        });
         let nodes = engine.stores().redis().map(|redis| redis.nodes()).unwrap_or_default();
-        ReplicaReport {
+        ReplicaHealth {
             id: self.0.id.clone(),
             release: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.0.started.elapsed().as_secs(),
-            version: domain.version,
-            digest: domain.digest.clone(),
-            rules_age_ms: rules_age.as_millis() as u64,
-            mode: engine.mode(domain, switch.mode()),
-            switch,
+            heartbeat_age_ms: 0,
             open_breakers: nodes.iter().filter(|node| node.breaker_open).count(),
             reload_error: engine.rules().report().error.map(|error| truncate(&error, MAX_ERROR_CHARS).into_owned()),
-            lagging: false,
+            degraded: self.0.degradation.current(),
+            outage: Outage::latest(engine),
+            newest_event: None,
         }
+    }
+
+    fn served(&self, domain: &Domain) -> ServedDomain {
+        let switch = self.with_state(&domain.name, |state| state.switch.value());
+        let mode = self.0.engine.mode(domain, switch.mode());
+        ServedDomain { version: domain.version, digest: domain.digest.clone(), mode, switch }
     }
 }
 

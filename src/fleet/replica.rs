@@ -1,47 +1,70 @@
-//! Defines the report that a replica sends in each heartbeat, and finds the replicas whose rules are out of date.
-
-use std::cmp::Reverse;
+//! Defines what a replica reports about itself, and finds the replicas whose rules are not the others'.
 
 use serde::{Deserialize, Serialize};
 
-use super::KillSwitch;
+use super::{DegradedCalls, KillSwitch, Outage};
 use crate::rules::Mode;
 
-/// One replica's state for one domain. It is stored in Redis as JSON, which other releases read too.
+/// What a replica sends in each heartbeat. It is stored in Redis as JSON, which other releases read too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct ReplicaReport {
+pub struct ReplicaHealth {
     pub id: String,
     /// The version of tidegate.
     pub release: String,
     pub uptime_seconds: u64,
-    pub version: u64,
-    pub digest: String,
-    /// How long it has had these rules.
-    pub rules_age_ms: u64,
-    /// The mode in force, from the kill switch, `--shadow` or the rule file.
-    pub mode: Mode,
-    pub switch: KillSwitch,
+    /// The time since its last heartbeat. The reader sets it.
+    pub heartbeat_age_ms: u64,
     /// How many Redis nodes have an open circuit breaker.
     pub open_breakers: usize,
     pub reload_error: Option<String>,
-    /// Whether another replica has newer rules. The reader sets it, with `mark_lagging`.
-    pub lagging: bool,
+    pub degraded: Vec<DegradedCalls>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outage: Option<Outage>,
+    /// The position in the log of the last event that it has acted on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub newest_event: Option<i64>,
 }
 
-/// The newest rules have the highest version; among equal versions, they are those that appeared last.
-pub(super) fn mark_lagging(replicas: &mut [ReplicaReport]) {
-    let mut ages = std::collections::BTreeMap::new();
-    for replica in replicas.iter() {
-        let age = ages.entry((replica.version, replica.digest.clone())).or_insert(0);
-        *age = replica.rules_age_ms.max(*age);
+/// The rules and the mode with which a replica serves one domain.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServedDomain {
+    pub version: u64,
+    pub digest: String,
+    /// The mode in force, from the kill switch, `--shadow` or the rule file.
+    pub mode: Mode,
+    pub switch: KillSwitch,
+}
+
+/// One replica's state for one domain. Replicas of 0.1.0 read and write the same JSON.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReplicaReport {
+    #[serde(flatten)]
+    pub health: ReplicaHealth,
+    #[serde(flatten)]
+    pub domain: ServedDomain,
+    /// Whether another replica has a higher version. The reader sets this field and the next, with `compare_rules`.
+    pub lagging: bool,
+    /// Whether it has the highest version, and another replica has other rules under that version.
+    pub rules_differ: bool,
+}
+
+impl ReplicaReport {
+    pub(super) fn new(health: ReplicaHealth, domain: ServedDomain) -> ReplicaReport {
+        ReplicaReport { health, domain, lagging: false, rules_differ: false }
     }
-    let Some(((version, digest), _)) = ages.into_iter().max_by_key(|((version, _), age)| (*version, Reverse(*age)))
-    else {
-        return;
-    };
+}
+
+/// Nothing tells which of two rule sets with one version is meant, so both sides are marked.
+pub(super) fn compare_rules(replicas: &mut [ReplicaReport]) {
+    let newest = replicas.iter().map(|replica| &replica.domain).max_by_key(|domain| domain.version);
+    let Some(ServedDomain { version, digest, .. }) = newest.cloned() else { return };
+    let differ = replicas.iter().any(|replica| replica.domain.version == version && replica.domain.digest != digest);
     for replica in replicas {
-        replica.lagging = (replica.version, &replica.digest) != (version, &digest);
+        replica.lagging = replica.domain.version < version;
+        replica.rules_differ = differ && !replica.lagging;
     }
 }
 
@@ -55,25 +78,24 @@ pub(super) fn new_id() -> String {
 mod tests {
     use super::*;
 
-    fn lagging(replicas: &[(u64, &str, u64)]) -> Vec<bool> {
-        let report = |&(version, digest, rules_age_ms): &(u64, &str, u64)| ReplicaReport {
-            version,
-            digest: digest.into(),
-            rules_age_ms,
-            ..ReplicaReport::default()
+    /// Whether each replica lags, and whether its rules differ.
+    fn compared(replicas: &[(u64, &str)]) -> Vec<(bool, bool)> {
+        let report = |&(version, digest): &(u64, &str)| {
+            let domain = ServedDomain { version, digest: digest.into(), ..ServedDomain::default() };
+            ReplicaReport::new(ReplicaHealth::default(), domain)
         };
         let mut replicas: Vec<_> = replicas.iter().map(report).collect();
-        mark_lagging(&mut replicas);
-        replicas.iter().map(|replica| replica.lagging).collect()
+        compare_rules(&mut replicas);
+        replicas.iter().map(|replica| (replica.lagging, replica.rules_differ)).collect()
     }
 
     #[test]
-    fn a_lower_version_lags_however_lately_it_was_loaded() {
-        assert_eq!(lagging(&[(7, "a", 900), (6, "b", 1), (7, "a", 5)]), [false, true, false]);
+    fn a_lower_version_lags() {
+        assert_eq!(compared(&[(7, "a"), (6, "b"), (7, "a")]), [(false, false), (true, false), (false, false)]);
     }
 
     #[test]
-    fn without_versions_the_rules_that_appeared_first_lag() {
-        assert_eq!(lagging(&[(0, "old", 900), (0, "new", 50), (0, "old", 1)]), [true, false, true]);
+    fn other_rules_under_the_same_version_blame_neither_side() {
+        assert_eq!(compared(&[(1, "a"), (1, "b"), (0, "c")]), [(false, true), (false, true), (true, false)]);
     }
 }

@@ -37,6 +37,9 @@ pub struct BucketsReport {
     pub version: u64,
     pub digest: String,
     pub buckets: Vec<BucketStatus>,
+    /// The replicas that have not confirmed a reset. Until they hear of it, an outage brings the old usage back there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub silent_replicas: Vec<String>,
 }
 
 /// How full one bucket is.
@@ -75,7 +78,12 @@ impl Action for Reset {
         let (domain, entries) = self.0.resolve(rules)?;
         let buckets = operator.limiter.reset(domain, &entries).await.map_err(unavailable)?;
         tracing::info!(domain = domain.name, buckets = buckets.len(), "an operator has refilled buckets");
-        Ok(BucketsReport::new(domain, &buckets))
+        let silent_replicas = operator.fleet.announce_reset(&buckets).await.map_err(|error| {
+            ActionError::StoreUnavailable(format!(
+                "the buckets are refilled, but no other replica has confirmed it: {error}"
+            ))
+        })?;
+        Ok(BucketsReport { silent_replicas, ..BucketsReport::new(domain, &buckets) })
     }
 
     fn target(&self) -> Option<&Target> {
@@ -115,6 +123,7 @@ impl BucketsReport {
             version: domain.version,
             digest: domain.digest.clone(),
             buckets: buckets.iter().map(state).collect(),
+            silent_replicas: Vec::new(),
         }
     }
 }

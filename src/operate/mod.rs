@@ -83,7 +83,7 @@ impl Operator {
         let rules = self.rules.current().clone();
         let Ok(domain) = choose_domain(&rules, domain) else { return false };
         let replicas = self.fleet.list_replicas(domain).await.replicas;
-        !replicas.is_empty() && replicas.iter().all(|replica| replica.digest != domain.digest)
+        !replicas.is_empty() && replicas.iter().all(|replica| replica.domain.digest != domain.digest)
     }
 }
 

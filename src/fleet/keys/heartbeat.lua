@@ -1,26 +1,69 @@
--- Marks one member of a domain as alive, drops the expired ones, and reads the state that the members share.
--- KEYS:   alive (sorted set of members, scored by expiry), reports (hash of member to JSON),
---         versions (sorted set of rule versions, scored by expiry), switch, asked (the last request for activity)
--- ARGV:   member, lifetime in milliseconds, report, rule version
--- Reply:  time in microseconds, number of members, 1 if this member is new, live versions, switch or nil, asked or nil
--- Expiry: the first three keys, and this member's scores in them, expire after the lifetime.
-local alive, reports, versions = KEYS[1], KEYS[2], KEYS[3]
+-- Marks one replica as alive, drops those that have left, and reads what has changed since its last heartbeat.
+-- KEYS:   alive (sorted set of replicas, scored by expiry), reports (hash of replica to JSON),
+--         roster (hash of replica to the id of its domain list, a space, and the name that it counts under),
+--         domains (hash of id to a domain list in JSON), revision (changes with the roster), events (see announce.lua)
+-- ARGV:   replica, lifetime in milliseconds, milliseconds for which an expired replica is still listed as missing,
+--         report, roster entry, domain list or '', newest event seen or ''
+-- Reply:  nil if the domain list is needed; else 1 if this replica was not alive, revision, newest event, unseen events
+-- Expiry: the first five keys, and this replica's score, expire after the lifetime.
+local alive, reports, roster, domains, revision, events = unpack(KEYS)
+local replica, lifetime, missing_for, report, entry, list, seen = unpack(ARGV)
+
+local function list_id(roster_entry)
+  return string.match(roster_entry, '^%S+')
+end
+
+if list == '' and redis.call('HEXISTS', domains, list_id(entry)) == 0 then
+  return false
+end
+
 local time = redis.call('TIME')
 local micros = time[1] * 1000000 + time[2]
-local now, expiry = string.format('%d', micros), string.format('%d', micros + ARGV[2] * 1000)
+local function from_now(millis)
+  return string.format('%d', micros + millis * 1000)
+end
 
 -- Redis checks maxmemory only on a script's first write. Deleting first keeps heartbeats working when it is full.
-redis.call('ZREMRANGEBYSCORE', versions, '-inf', now)
-for _, member in ipairs(redis.call('ZRANGEBYSCORE', alive, '-inf', now)) do
-  redis.call('ZREM', alive, member)
-  redis.call('HDEL', reports, member)
+local gone = redis.call('ZRANGEBYSCORE', alive, '-inf', from_now(-missing_for))
+redis.call('ZREMRANGEBYSCORE', alive, '-inf', from_now(-missing_for))
+for _, other in ipairs(gone) do
+  redis.call('HDEL', reports, other)
+  redis.call('HDEL', roster, other)
 end
 
-local added = redis.call('ZADD', alive, expiry, ARGV[1])
-redis.call('HSET', reports, ARGV[1], ARGV[3])
-redis.call('ZADD', versions, expiry, ARGV[4])
-for index = 1, 3 do
-  redis.call('PEXPIRE', KEYS[index], ARGV[2])
+local previous = redis.call('HGET', roster, replica)
+local added = not previous or (tonumber(redis.call('ZSCORE', alive, replica)) or 0) <= micros
+redis.call('ZADD', alive, from_now(lifetime), replica)
+redis.call('HSET', reports, replica, report)
+if list ~= '' then
+  redis.call('HSET', domains, list_id(entry), list)
 end
-local shared = redis.call('MGET', KEYS[4], KEYS[5])
-return { micros, redis.call('ZCARD', alive), added, redis.call('ZRANGE', versions, 0, -1), shared[1], shared[2] }
+
+local current = redis.call('GET', revision)
+if added or previous ~= entry or list ~= '' or #gone > 0 or not current then
+  current = from_now(0)
+  redis.call('SET', revision, current)
+  redis.call('HSET', roster, replica, entry)
+  local used = {}
+  for _, other in ipairs(redis.call('HVALS', roster)) do
+    used[list_id(other)] = true
+  end
+  for _, id in ipairs(redis.call('HKEYS', domains)) do
+    if not used[id] then
+      redis.call('HDEL', domains, id)
+    end
+  end
+end
+for index = 1, 5 do
+  redis.call('PEXPIRE', KEYS[index], lifetime)
+end
+-- Nothing is written when a replica expires, so the number of live ones is part of the revision.
+local live = redis.call('ZCOUNT', alive, '(' .. from_now(0), '+inf')
+
+local newest = tonumber(redis.call('ZRANGE', events, -1, -1, 'WITHSCORES')[2]) or 0
+local unseen = {}
+if seen ~= '' and newest ~= tonumber(seen) then
+  -- If the log has gone backwards, as in a failover, only its latest events can be new.
+  unseen = redis.call('ZRANGEBYSCORE', events, newest > tonumber(seen) and '(' .. seen or from_now(-lifetime), '+inf')
+end
+return { added and 1 or 0, current .. ' ' .. live, newest, unseen }

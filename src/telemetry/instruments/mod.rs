@@ -1,6 +1,7 @@
 //! Registers the counters and gauges with OpenTelemetry. The submodules give each its name, help text and source.
 
 mod calls;
+mod owed;
 mod rules;
 mod stores;
 
@@ -49,7 +50,8 @@ struct Instrument {
 
 /// Builds a provider with every counter and gauge.
 pub fn install(builder: MeterProviderBuilder, sources: &Arc<Sources>) -> SdkMeterProvider {
-    let groups = [calls::requests(), calls::decisions(&sources.counts), rules::all(), stores::all(sources)];
+    let groups =
+        [calls::requests(), calls::decisions(&sources.counts), rules::all(), stores::all(sources), owed::all(sources)];
     let all = Vec::from_iter(groups.into_iter().flatten());
     let bounds: HashMap<_, _> = all.iter().map(|it| (it.name.clone(), it.series)).collect();
     let provider = builder

@@ -1,6 +1,8 @@
+use std::time::{Duration, Instant};
+
 use super::*;
 use crate::redis::sharding_proxy::envoy_in_front_of;
-use crate::support::{RedisCluster, RedisServer, Signal, TcpProxy};
+use crate::support::{Call, RedisCluster, RedisServer, Signal, TcpProxy};
 
 #[test]
 fn replicas_that_leave_or_die_stop_counting_and_every_key_expires() {
@@ -10,7 +12,7 @@ fn replicas_that_leave_or_die_stop_counting_and_every_key_expires() {
     let keys = redis.keys("*");
     assert!(keys.len() >= 3);
     for key in keys {
-        assert!(key.starts_with("prod_rl:fleet:{api}:"), "{key}");
+        assert!(key.starts_with("prod_rl:fleet:{"), "{key}");
         assert_ne!(redis.command(&["PTTL", &key]).integer(), -1, "{key} never expires");
     }
 
@@ -22,7 +24,15 @@ fn replicas_that_leave_or_die_stop_counting_and_every_key_expires() {
 
     dying.signal(Signal::KILL);
     eventually("the dead one is not counted", || counted(&first) == 1);
-    assert_eq!(redis.command(&["HLEN", "prod_rl:fleet:{api}:reports"]).integer(), 1);
+    assert_eq!(redis.command(&["HLEN", "prod_rl:fleet:{@all}:reports"]).integer(), 2);
+    let status = expect(3, first.cli(&["status"])).stdout;
+    assert!(status.contains("missing for") && status.contains("Heartbeats are missing from"), "{status}");
+
+    // As if a minute had passed.
+    let dead = domain(&first)["missing"][0]["id"].take();
+    redis.command(&["ZINCRBY", "prod_rl:fleet:{@all}:alive", "-60000000", dead.as_str().unwrap()]);
+    until_exit(0, || first.cli(&["status"]));
+    assert_eq!(redis.command(&["HLEN", "prod_rl:fleet:{@all}:reports"]).integer(), 1);
 }
 
 #[test]
@@ -39,7 +49,7 @@ fn the_count_is_held_through_an_outage_and_just_after() {
     redis.restart();
     let expiry = || {
         redis
-            .command(&["ZRANGE", "rl:fleet:{api}:alive", "0", "-1", "WITHSCORES"])
+            .command(&["ZRANGE", "rl:fleet:{@all}:alive", "0", "-1", "WITHSCORES"])
             .list()
             .last()
             .map(|score| score.text())
@@ -63,7 +73,6 @@ fn each_domain_has_its_own_replicas_on_a_cluster() {
         let fits = |domain: &Value| domain["counted_replicas"] == if domain["name"] == names[7] { 2 } else { 1 };
         list(&status["domains"]).iter().filter(|domain| fits(domain)).count() == names.len() && counted(&one) == 2
     });
-    assert!(cluster.nodes.iter().all(|node| !node.keys("rl:fleet:*").is_empty()));
 
     until_exit(0, || one.cli(&["mode", "off"]));
     let admitted = |name| (0..5).filter(|_| all.grpc().check(name, "tenant=acme").allowed()).count();
@@ -118,4 +127,67 @@ fn status_names_who_lags_and_whose_reload_failed() {
 
     behind.write_rules(&RULES.replace("version: 1", "version: 2"));
     until_exit(0, || ahead.cli(&["status"]));
+}
+
+#[test]
+fn status_names_a_replica_that_lacks_a_new_domain_and_blames_nobody_for_different_rules() {
+    let redis = RedisServer::start();
+    let [ahead, behind] = [(); 2].map(|()| with_redis(RULES, &redis.url()).start());
+    let id = http::get(&behind.admin_url("/api/status")).json()["replica"].as_str().unwrap().to_owned();
+    ahead.write_rules(&format!("{}---{}", RULES.replace("3/day", "4/day"), RULES.replace("api", "web")));
+    for replica in [&ahead, &behind] {
+        let problem = format!("The rules of web are not loaded on {id}");
+        let text = crate::support::eventually_some("the new domain is missed", || {
+            Some(replica.cli(&["status"]).stdout).filter(|text| text.contains(&problem))
+        });
+        assert_eq!(text.matches("rules differ").count(), 2, "{text}");
+    }
+}
+
+#[test]
+fn a_thousand_idle_domains_cost_under_a_hundred_commands_a_second() {
+    let redis = RedisServer::start();
+    let files: Vec<_> = (0..1000).map(|number| RULES.replace("api", &format!("d{number}"))).collect();
+    let builder = with_redis(&files.join("---"), &redis.url());
+    let replicas = [builder.start(), builder.start()];
+    let last =
+        |replica: &Tidegate| http::get(&replica.admin_url("/api/status?domain=d999")).json()["domains"][0].take();
+    eventually("they have met", || replicas.iter().all(|replica| last(replica)["counted_replicas"] == 2));
+
+    // This count includes the commands that scripts run. A busy machine may still be reading each domain once.
+    let commands = || redis.info("total_commands_processed").unwrap().parse::<f64>().unwrap();
+    eventually("each replica sends under 100 commands a second", || {
+        let (before, started) = (commands(), Instant::now());
+        std::thread::sleep(Duration::from_secs(3));
+        (1.0..100.0).contains(&((commands() - before) / started.elapsed().as_secs_f64() / 2.0))
+    });
+
+    until_exit(0, || replicas[0].cli(&["mode", "off", "--domain", "d999"]));
+    assert_eq!(last(&replicas[1])["switch"], "off");
+}
+
+#[test]
+fn a_replica_of_the_first_release_counts_and_is_counted_and_its_kill_switch_holds() {
+    let redis = RedisServer::start();
+    // These are the keys that 0.1.0 writes. Its scores are expiry times in microseconds.
+    let (key, far_future) = (|name| format!("rl:fleet:{{api}}:{name}"), "9000000000000000");
+    let report = r#"{"id":"old","release":"0.1.0","uptime_seconds":9,"version":2,"digest":"ab","rules_age_ms":9000,
+        "mode":"off","switch":"off","open_breakers":0,"reload_error":null,"lagging":false}"#;
+    redis.command(&["ZADD", &key("alive"), far_future, "old"]);
+    redis.command(&["HSET", &key("reports"), "old", report]);
+    redis.command(&["ZADD", &key("versions"), far_future, "2"]);
+    redis.command(&["SET", &key("switch"), "1700000000000000 off"]);
+
+    let replica = with_redis(RULES, &redis.url()).start();
+    eventually("the old replica is counted", || counted(&replica) == 2);
+    assert_eq!(replica.grpc().admitted(&Call::new("api", "tenant=acme"), 5), 5);
+    assert_eq!(redis.command(&["ZCARD", &key("alive")]).integer(), 2);
+    assert_eq!(replica.metric("tidegate_rule_version_lag", &[]), Some(1.0));
+    assert!(has_row(&replica.cli(&["status"]).stdout, "old 2 ab off"));
+
+    // The old release announces nothing.
+    redis.command(&["SET", &key("switch"), "1700000000000001 clear"]);
+    eventually("the old replica's clear is followed", || replica.metric("tidegate_kill_switch", &[]) == Some(0.0));
+    redis.command(&["DEL", &key("versions")]);
+    eventually("the old replica is gone", || counted(&replica) == 1 && redis.keys(&key("alive")).is_empty());
 }

@@ -12,7 +12,7 @@ import { bar, element, formatAge, formatCount, plot, table } from "./draw.js";
  * @typedef {{domain: string, step_seconds: number, hottest: Bucket[], most_refused: Bucket[], rules: Rule[],
  *   replicas: {reached: string[], silent: string[], store_error: ?string}}} Top
  * @typedef {{id: string, uptime_seconds: number, version: number, digest: string, mode: string, lagging: boolean,
- *   open_breakers: number, reload_error: ?string}} Replica
+ *   rules_differ: boolean, open_breakers: number, reload_error: ?string, degraded: {kind: string}[]}} Replica
  * @typedef {{address: string, breaker_open: boolean, last_error: ?string, scripts: number, decisions: number,
  *   queued: number, evicting_policy: boolean}} RedisNode
  * @typedef {{name: string, replicas: Replica[]}} Domain
@@ -189,6 +189,8 @@ function replicas(all, own) {
 function replicaState(replica) {
   if (replica.reload_error) return badge("refused", "reload failed");
   if (replica.open_breakers) return badge("refused", "Redis failing");
+  if (replica.degraded.length) return badge("refused", "degraded");
+  if (replica.rules_differ) return badge("shadow", "rules differ");
   return replica.lagging ? badge("shadow", "lagging") : badge("good", "current");
 }
 

@@ -1,4 +1,4 @@
--- Reads the reports of a domain's live replicas, and its kill switch.
+-- Reads the kill switch of a domain, and the reports in the heartbeat that 0.1.0 keeps for it.
 -- KEYS:   alive (sorted set of members, scored by expiry), reports (hash of member to JSON), switch
 -- ARGV:   none
 -- Reply:  time in microseconds, switch or nil, array of reports

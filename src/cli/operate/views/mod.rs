@@ -1,0 +1,110 @@
+//! Turns each report into text for people and an exit code for scripts.
+
+mod status;
+mod top;
+
+use std::time::Duration;
+
+use crate::cli::table::{printable, render};
+use crate::fleet::KillSwitch;
+use crate::operate::{BucketStatus, BucketsReport, ModeReport};
+
+/// The exit code of a command that ran. 1 is a failure to run, and 2 a mistake in the arguments.
+#[derive(Clone, Copy)]
+pub enum CommandStatus {
+    Fine = 0,
+    NeedsAttention = 3,
+    NoLimit = 4,
+}
+
+impl CommandStatus {
+    fn attention_if(needed: bool) -> CommandStatus {
+        if needed { CommandStatus::NeedsAttention } else { CommandStatus::Fine }
+    }
+}
+
+/// How a command presents a report.
+pub trait View {
+    fn sections(&self) -> Vec<String>;
+
+    fn status(&self) -> CommandStatus;
+}
+
+impl View for BucketsReport {
+    fn sections(&self) -> Vec<String> {
+        if self.buckets.is_empty() {
+            let domain = printable(&self.domain);
+            return vec![format!("No limit of {domain} applies to this descriptor. `tidegate explain` shows why.")];
+        }
+        let row = |bucket: &BucketStatus| {
+            let state = match bucket {
+                BucketStatus { refusing: true, .. } => "refusing",
+                BucketStatus { shadow_refusing: true, .. } => "would refuse",
+                _ => "ok",
+            };
+            let left = format!("{} of {}", i128::from(bucket.capacity) - i128::from(bucket.used), bucket.capacity);
+            let full_in =
+                if bucket.full_in_ms == 0 { "-".into() } else { short_duration(bucket.full_in_ms.div_ceil(1000)) };
+            let rule = &bucket.rule;
+            vec![
+                rule.id.clone(),
+                rule.limit.clone(),
+                rule.stage.clone(),
+                left,
+                full_in,
+                state.into(),
+                bucket.key.clone(),
+            ]
+        };
+        let table =
+            render(&["RULE", "LIMIT", "STAGE", "LEFT", "FULL IN", "STATE", "KEY"], self.buckets.iter().map(row));
+        [table].into_iter().chain(silent_replicas(&self.silent_replicas)).collect()
+    }
+
+    fn status(&self) -> CommandStatus {
+        if self.buckets.is_empty() {
+            return CommandStatus::NoLimit;
+        }
+        CommandStatus::attention_if(self.buckets.iter().any(|bucket| bucket.refusing))
+    }
+}
+
+impl View for ModeReport {
+    fn sections(&self) -> Vec<String> {
+        let effect = match self.mode {
+            KillSwitch::Shadow => "counts as usual and refuses nothing",
+            KillSwitch::Off => "counts nothing and refuses nothing",
+            KillSwitch::Clear => "follows its rule files",
+        };
+        let (domain, replicas) = (printable(&self.domain), replica_count(self.replicas.reached.len()));
+        let mut sections = vec![format!("Domain {domain} {effect}: confirmed by {replicas}.")];
+        sections.extend(silent_replicas(&self.replicas.silent));
+        sections.extend(self.replicas.store_error.iter().map(|error| {
+            let error = printable(error);
+            format!("{error}. The other replicas follow once it is back; until then, send this to each of them.")
+        }));
+        sections
+    }
+
+    fn status(&self) -> CommandStatus {
+        CommandStatus::attention_if(!self.replicas.is_complete())
+    }
+}
+
+fn silent_replicas(silent: &[String]) -> Option<String> {
+    (!silent.is_empty()).then(|| indented_list("No word from:", silent.iter().map(String::as_str)))
+}
+
+fn indented_list<'a>(title: &str, lines: impl Iterator<Item = &'a str>) -> String {
+    lines.fold(title.to_owned(), |text, line| format!("{text}\n  {}", printable(line)))
+}
+
+fn replica_count(replicas: usize) -> String {
+    if replicas == 1 { "1 replica".into() } else { format!("{replicas} replicas") }
+}
+
+/// Formats a duration in its two largest units, such as `1h 5m`.
+fn short_duration(seconds: u64) -> String {
+    let whole = humantime::format_duration(Duration::from_secs(seconds)).to_string();
+    whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,111 @@
+//! The `status` action, which lists the replicas, the Redis nodes and everything that needs attention.
+
+mod problems;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, ActionError, Operator, choose_domain};
+use crate::fleet::{Fleet, KillSwitch, Outage, ReplicaHealth, ReplicaList, ReplicaReport, Survey};
+use crate::rules::{Domain, RuleSet};
+use crate::store::redis::{NodeReport, Redis};
+
+/// Reports on one domain, or on all of them if none is named.
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub domain: Option<String>,
+}
+
+/// The health of a deployment, as the answering process sees it.
+#[derive(Serialize, Deserialize)]
+pub struct StatusReport {
+    /// The replica that answered; none if a command read Redis itself.
+    pub replica: Option<String>,
+    /// Everything that needs attention, as sentences.
+    pub problems: Vec<String>,
+    /// The same for the domains that were not asked for.
+    #[serde(default)]
+    pub other_problems: Vec<String>,
+    /// The names of all domains, whichever were asked for.
+    pub loaded: Vec<String>,
+    pub domains: Vec<DomainStatus>,
+    /// The latest outage of each replica that has had one, by its name.
+    #[serde(default)]
+    pub outages: BTreeMap<String, Outage>,
+    /// The nodes of the regional Redis, or none with the embedded store.
+    pub redis: Option<Vec<NodeReport>>,
+    pub global_redis: Option<Vec<NodeReport>>,
+    /// The answering replica's last reload error in full, where a heartbeat carries only its start.
+    pub reload_error: Option<String>,
+}
+
+/// One domain's kill switch and replicas.
+#[derive(Serialize, Deserialize)]
+pub struct DomainStatus {
+    pub name: String,
+    pub switch: KillSwitch,
+    pub switch_age_seconds: Option<u64>,
+    /// What the answering replica divides a limit by under `on_failure: share`.
+    pub counted_replicas: Option<u32>,
+    pub counted_regions: Option<u32>,
+    pub replicas: Vec<ReplicaReport>,
+    /// Live replicas that have not loaded the domain, and so let all its calls pass.
+    #[serde(default)]
+    pub lacking: Vec<ReplicaHealth>,
+    /// Replicas whose heartbeats stopped in the last minute although they did not shut down.
+    #[serde(default)]
+    pub missing: Vec<ReplicaHealth>,
+    /// Why other replicas may not be listed.
+    pub store_error: Option<String>,
+}
+
+impl Action for Status {
+    type Report = StatusReport;
+
+    async fn run(self, operator: &Operator, rules: &RuleSet) -> Result<StatusReport, ActionError> {
+        let named = self.domain.is_some().then(|| choose_domain(rules, &self.domain)).transpose()?;
+        let is_asked_for = |name: &str| named.is_none_or(|named| named.name == name);
+        let fleet = operator.fleet.local();
+        let Survey { lists, mut lacking } = operator.fleet.survey(rules.domains(), |it| is_asked_for(&it.name)).await;
+        let status = |(domain, list): (&Domain, _)| {
+            DomainStatus::new(fleet, domain, list, lacking.remove(&domain.name).unwrap_or_default())
+        };
+        let (mut domains, other_domains): (Vec<_>, Vec<_>) =
+            rules.domains().iter().zip(lists).map(status).partition(|domain| is_asked_for(&domain.name));
+
+        let replicas = domains.iter_mut().flat_map(|domain| &mut domain.replicas).map(|replica| &mut replica.health);
+        let outages = replicas.filter_map(|health| Some((health.id.clone(), health.outage.take()?))).collect();
+        let mut report = StatusReport {
+            replica: fleet.id().map(str::to_owned),
+            problems: Vec::new(),
+            other_problems: Vec::new(),
+            loaded: rules.domains().iter().map(|domain| domain.name.clone()).collect(),
+            domains,
+            outages,
+            redis: operator.redis.as_ref().map(Redis::nodes),
+            global_redis: operator.global_redis.as_ref().map(Redis::nodes),
+            reload_error: operator.rules.report().error,
+        };
+        (report.problems, report.other_problems) = problems::find(&report, &other_domains, &lacking);
+        Ok(report)
+    }
+}
+
+impl DomainStatus {
+    fn new(fleet: &Fleet, domain: &Domain, list: ReplicaList, lacking: Vec<ReplicaHealth>) -> DomainStatus {
+        let (switch, age) = fleet.switch(&domain.name);
+        let (counted_replicas, counted_regions) = fleet.replicas_and_regions(&domain.name).unzip();
+        DomainStatus {
+            name: domain.name.clone(),
+            switch,
+            switch_age_seconds: age.map(|age| age.as_secs()),
+            counted_replicas,
+            counted_regions,
+            replicas: list.replicas,
+            lacking,
+            missing: list.missing,
+            store_error: list.error.map(|error| error.to_string()),
+        }
+    }
+}

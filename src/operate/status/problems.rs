@@ -1,0 +1,99 @@
+//! Finds what needs attention in a status report, and says it in sentences.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::{DomainStatus, StatusReport};
+use crate::fleet::{DegradedCalls, KillSwitch, ReplicaHealth, ReplicaReport};
+use crate::store::redis::NodeReport;
+
+/// The problems of the report's own domains, and then those that only `other_domains` have. `not_loaded` holds the
+/// domains that only other replicas serve, each with the replicas that lack it.
+pub(super) fn find(
+    report: &StatusReport,
+    other_domains: &[DomainStatus],
+    not_loaded: &BTreeMap<String, Vec<ReplicaHealth>>,
+) -> (Vec<String>, Vec<String>) {
+    let nodes = report.redis.iter().chain(&report.global_redis).flatten();
+    let is_lacking = |replicas: &[ReplicaHealth]| replicas.iter().any(|it| Some(&it.id) == report.replica.as_ref());
+    let own = (nodes.filter_map(of_node))
+        .chain(report.domains.iter().flat_map(of_domain))
+        .chain(not_loaded.iter().filter(|(_, all)| is_lacking(all)).filter_map(|(name, all)| of_lacking(name, all)))
+        .chain(of_degraded_calls(&report.domains));
+
+    // A replica's problem appears once for each domain that it serves, so drop the repeats.
+    let mut seen = HashSet::new();
+    let own = own.filter(|problem| seen.insert(problem.clone())).collect();
+    (own, other_domains.iter().flat_map(of_domain).filter(|problem| seen.insert(problem.clone())).collect())
+}
+
+fn of_domain(domain: &DomainStatus) -> Vec<String> {
+    let name = &domain.name;
+    let mut problems = Vec::new();
+    if domain.switch != KillSwitch::Clear {
+        problems.push(format!("The kill switch of {name} is set to {}: nothing is refused.", domain.switch.name()));
+    }
+    match &domain.store_error {
+        Some(error) => problems.push(format!("Other replicas cannot be listed: {error}.")),
+        None if domain.replicas.is_empty() => problems.push(format!("No replica serves {name}.")),
+        None => {}
+    }
+    let mut report_if = |affected: fn(&ReplicaReport) -> bool, problem: &str| {
+        let replicas = domain.replicas.iter().filter(|replica| affected(replica)).map(|replica| &replica.health);
+        problems.extend(name_replicas(replicas).map(|replicas| format!("{problem} on {replicas}.")));
+    };
+    report_if(|it| it.lagging, &format!("The rules of {name} are out of date"));
+    report_if(|it| it.rules_differ, &format!("The rules of {name} differ under one version"));
+    report_if(|it| it.health.reload_error.is_some(), "Rule files that do not load would make a restart fail");
+    report_if(|it| it.health.open_breakers > 0, "The failure policy is answering for Redis");
+    problems.extend(of_lacking(name, &domain.lacking));
+    let missing = name_replicas(&domain.missing);
+    problems
+        .extend(missing.map(|replicas| format!("Heartbeats are missing from {replicas}, which did not shut down.")));
+    problems
+}
+
+fn of_lacking(domain: &str, replicas: &[ReplicaHealth]) -> Option<String> {
+    Some(format!(
+        "The rules of {domain} are not loaded on {}, where its calls are not limited.",
+        name_replicas(replicas)?
+    ))
+}
+
+/// One sentence for each way in which calls are degraded, which names the replica with the largest share.
+fn of_degraded_calls(domains: &[DomainStatus]) -> Vec<String> {
+    let mut by_kind = BTreeMap::<&str, BTreeMap<&str, (&ReplicaHealth, &DegradedCalls)>>::new();
+    for ReplicaReport { health, .. } in domains.iter().flat_map(|domain| &domain.replicas) {
+        for calls in &health.degraded {
+            by_kind.entry(&calls.kind).or_default().insert(&health.id, (health, calls));
+        }
+    }
+    let problem = |affected: BTreeMap<&str, (&ReplicaHealth, &DegradedCalls)>| {
+        let mut affected: Vec<_> = affected.into_values().collect();
+        affected.sort_by_key(|(_, calls)| std::cmp::Reverse(calls.percent()));
+        let (replicas, (_, worst)) = (name_replicas(affected.iter().map(|(replica, _)| *replica))?, affected[0]);
+        let up_to = if affected.len() > 1 { "Up to " } else { "" };
+        Some(format!("{up_to}{}% of calls on {replicas} are {}.", worst.percent(), worst.description))
+    };
+    by_kind.into_values().filter_map(problem).collect()
+}
+
+fn of_node(node: &NodeReport) -> Option<String> {
+    if node.breaker_open {
+        let cause = node.last_error.as_deref().unwrap_or("no answer").trim_end_matches('.');
+        Some(format!("Redis at {} is failing: {cause}.", node.address))
+    } else if node.evicting_policy && node.evicted_keys > 0 {
+        Some(format!("Redis at {} has evicted keys, which resets limits.", node.address))
+    } else {
+        None
+    }
+}
+
+/// The first replica's name and the number of others, or none if there are no replicas.
+fn name_replicas<'a>(replicas: impl IntoIterator<Item = &'a ReplicaHealth>) -> Option<String> {
+    let mut replicas = replicas.into_iter();
+    let first = &replicas.next()?.id;
+    Some(match replicas.count() {
+        0 => first.clone(),
+        more => format!("{first} and {more} more"),
+    })
+}
