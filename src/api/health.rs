@@ -20,7 +20,6 @@ pub struct ReadinessCondition {
 
 impl ReadinessCondition {
     /// `problem` says in plain words what is wrong, or returns `None`. It runs often, so it must not block.
-    #[allow(dead_code, reason = "the server lists its conditions, and may have none")]
     pub fn new(name: &'static str, problem: impl Fn() -> Option<String> + Send + Sync + 'static) -> Self {
         ReadinessCondition { name, problem: Box::new(problem) }
     }

@@ -17,6 +17,9 @@ impl RuleSet {
         for (domain, node) in
             self.domains().iter().flat_map(|domain| domain.nodes.iter().map(move |node| (domain, node)))
         {
+            if node.rate_limit.is_none() && node.limits().is_empty() {
+                continue;
+            }
             let path = node.path.iter().fold(domain.name.clone(), |path, selector| path + "." + &selector.stat_name());
             if let Some(rate_limit) = &node.rate_limit {
                 let limit = node.window().map(|rule| rule.limit);

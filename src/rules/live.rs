@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
+use tokio::sync::SetOnce;
 
 use super::{RuleSet, RuleSettings};
 
@@ -18,6 +19,9 @@ pub struct LiveRules(Arc<Shared>);
 struct Shared {
     current: ArcSwap<RuleSet>,
     report: Mutex<ReloadReport>,
+    /// Why the source cannot deliver changes just now.
+    source_problem: Mutex<Option<String>>,
+    first_load: SetOnce<()>,
     /// Replaced sets that requests still use. Freeing a large set is slow, so a request must never be its last owner.
     retired: Mutex<Vec<Arc<RuleSet>>>,
 }
@@ -30,14 +34,14 @@ pub struct ReloadReport {
     pub failures: u64,
     /// `None` until a rule set has been published.
     pub loaded_at: Option<SystemTime>,
-    /// Why the latest load failed, if it did.
+    /// Why the latest load failed, if it did, or else why the source is out of reach.
     pub error: Option<String>,
 }
 
 impl LiveRules {
     /// Starts with no domains and no load, for a source that publishes later.
     pub fn pending(settings: &RuleSettings) -> LiveRules {
-        LiveRules::new(RuleSet::empty(settings), ReloadReport::default())
+        LiveRules::new(RuleSet::pending(settings), ReloadReport::default())
     }
 
     /// Starts with `rules`, and has no source.
@@ -46,8 +50,13 @@ impl LiveRules {
     }
 
     fn new(rules: RuleSet, report: ReloadReport) -> LiveRules {
-        let current = ArcSwap::from_pointee(rules);
-        LiveRules(Arc::new(Shared { current, report: Mutex::new(report), retired: Mutex::default() }))
+        LiveRules(Arc::new(Shared {
+            current: ArcSwap::from_pointee(rules),
+            first_load: SetOnce::new_with(report.loaded_at.map(drop)),
+            report: Mutex::new(report),
+            source_problem: Mutex::default(),
+            retired: Mutex::default(),
+        }))
     }
 
     #[inline]
@@ -56,7 +65,26 @@ impl LiveRules {
     }
 
     pub fn report(&self) -> ReloadReport {
-        self.0.report.lock().clone()
+        let report = self.0.report.lock().clone();
+        ReloadReport { error: report.error.or_else(|| self.0.source_problem.lock().clone()), ..report }
+    }
+
+    /// Resolves once a load has succeeded or failed.
+    pub async fn first_load(&self) {
+        self.0.first_load.wait().await;
+    }
+
+    /// Why a replica with these rules should get no calls. One that has failed to load any is never ready, even after
+    /// a forced start, so that a rollout does not replace replicas that still have good rules.
+    pub fn readiness_problem(&self, settings: &RuleSettings) -> Option<String> {
+        let rules = self.current();
+        if rules.is_pending() && self.0.report.lock().error.is_some() {
+            Some("none have loaded, and the log says why".into())
+        } else if settings.healthy_with_at_least_one_config_loaded && rules.domains().is_empty() {
+            Some("no domain is loaded, and HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED is set".into())
+        } else {
+            (rules.is_pending() && !settings.force_start_without_initial_config).then(|| "none have arrived".into())
+        }
     }
 
     /// Puts `rules` in force, and logs that.
@@ -68,6 +96,7 @@ impl LiveRules {
         report.successes += 1;
         (report.loaded_at, report.error) = (Some(SystemTime::now()), None);
         drop(report);
+        let _ = self.0.first_load.set(());
         self.free_retired();
     }
 
@@ -76,6 +105,18 @@ impl LiveRules {
         let mut report = self.0.report.lock();
         report.failures += 1;
         report.error = Some(error);
+        let _ = self.0.first_load.set(());
+    }
+
+    /// Records that the source is out of reach, or with `None` that it is back. This is no failed load.
+    pub fn report_source_problem(&self, problem: Option<String>) {
+        *self.0.source_problem.lock() = problem;
+    }
+
+    /// Records that the source works, and has nothing to load.
+    pub fn forget_errors(&self) {
+        self.0.report.lock().error = None;
+        self.report_source_problem(None);
     }
 
     /// Frees the replaced sets that nothing uses any more. A source calls this now and then, off the request threads.
@@ -89,13 +130,25 @@ impl LiveRules {
     }
 }
 
+/// Logs only the domains that differ, since a controller sends all of them for a change to one.
 fn log_change(old: &RuleSet, new: &RuleSet) {
+    let mut changes = 0;
     for domain in new.domains() {
-        let (version, digest, limits) = (domain.version, &domain.digest, domain.rules().count());
-        if let Some(before) = old.domain(domain.name.as_bytes()).filter(|before| before.version > version) {
+        let (version, digest, before) = (domain.version, &domain.digest, old.domain(domain.name.as_bytes()));
+        if let Some(before) = before.filter(|before| before.version > version) {
             tracing::warn!(domain = domain.name, from = before.version, to = version, "the rule version went back");
         }
-        tracing::info!(domain = domain.name, version, digest, limits, "rules loaded");
+        if before.is_none_or(|before| before.digest != *digest) {
+            changes += 1;
+            tracing::info!(domain = domain.name, version, digest, limits = domain.rules().count(), "rules loaded");
+        }
+    }
+    for domain in old.domains().iter().filter(|domain| new.domain(domain.name.as_bytes()).is_none()) {
+        changes += 1;
+        tracing::info!(domain = domain.name, "rules removed");
+    }
+    if changes == 0 {
+        tracing::info!(domains = new.domains().len(), "rules loaded, with no change");
     }
     for warning in new.warnings().iter().take(MAX_LOGGED_WARNINGS) {
         tracing::warn!(hint = warning.hint, "{}: {}", warning.origin, warning.message);

@@ -20,6 +20,7 @@ pub struct RuleSet {
     by_name: Table<usize>,
     key_prefix: String,
     warnings: Vec<Finding>,
+    is_pending: bool,
 }
 
 /// The compiled rules and settings of one domain.
@@ -49,7 +50,17 @@ impl RuleSet {
     /// A set with no domains.
     pub fn empty(settings: &RuleSettings) -> RuleSet {
         let key_prefix = key::prefix(&settings.cache_key_prefix);
-        RuleSet { domains: Vec::new(), by_name: Table::default(), key_prefix, warnings: Vec::new() }
+        RuleSet { domains: Vec::new(), by_name: Table::default(), key_prefix, warnings: Vec::new(), is_pending: false }
+    }
+
+    /// What is in force until the source's first rules arrive.
+    pub(super) fn pending(settings: &RuleSettings) -> RuleSet {
+        RuleSet { is_pending: true, ..RuleSet::empty(settings) }
+    }
+
+    /// Whether no rules have arrived yet. A source that has sent an empty set has said that there are no limits.
+    pub fn is_pending(&self) -> bool {
+        self.is_pending
     }
 
     /// Validates and compiles rules from any source. `findings` holds what the source found while it read them, so
@@ -74,7 +85,7 @@ impl RuleSet {
             }
         }
         let by_name = domains.iter().map(|domain| (domain.name.as_bytes().into(), domain.index)).collect();
-        Ok(RuleSet { domains, by_name, key_prefix, warnings })
+        Ok(RuleSet { domains, by_name, key_prefix, warnings, is_pending: false })
     }
 
     #[inline]

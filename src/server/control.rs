@@ -25,11 +25,18 @@ use crate::settings::parse::listen_address;
 /// This limit and the next apply to the Prometheus port too.
 const MAX_ADMIN_CONNECTIONS: usize = 256;
 const ADMIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long even a forced start waits for rules, so that a new replica rarely takes calls without them.
+const RULES_WAIT: Duration = Duration::from_secs(2);
 
 pub async fn run(state: Arc<ServerState>) -> anyhow::Result<()> {
     let settings = &state.settings;
     let mut signals = Signals::new()?;
     let tls = ServerTls::load(&settings.tls)?;
+    tokio::select! {
+        () = wait_for_rules(&state) => {}
+        _ = signals.next() => return Ok(()),
+        name = essential::failure() => anyhow::bail!("{name} has failed"),
+    }
     let listeners = Listeners::bind(&state)?;
 
     let limiter = Limiter::new(state.engine.clone(), Vec::new(), None);
@@ -54,6 +61,16 @@ pub async fn run(state: Arc<ServerState>) -> anyhow::Result<()> {
     tokio::join!(workers.stop(), limiter.close());
     state.fleet.leave().await;
     outcome
+}
+
+/// Files have loaded by now, but a controller's first answer takes a moment, or may never come.
+async fn wait_for_rules(state: &ServerState) {
+    let rules = state.engine.rules();
+    let is_late = timeout(RULES_WAIT, rules.first_load()).await.is_err();
+    if is_late && !state.settings.rules.force_start_without_initial_config {
+        tracing::info!("the ports open once rules arrive, since FORCE_START_WITHOUT_INITIAL_CONFIG is not set");
+        rules.first_load().await;
+    }
 }
 
 /// Waits for a signal, then fails health checks for the shutdown delay. Callers learn that a replica is leaving only

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 pub use settings::Settings;
 
 use crate::api::grpc::StandardServices;
-use crate::api::health::HealthStatus;
+use crate::api::health::{HealthStatus, ReadinessCondition};
 use crate::api::http::MetricsEndpoint;
 use crate::fleet::Fleet;
 use crate::limiter::Engine;
@@ -68,7 +68,7 @@ fn serve(settings: Settings) -> anyhow::Result<()> {
 
     let stores = Stores::from_settings(&settings.store)?;
     compat::check(environment::variables(), stores.redis().is_some())?;
-    let rules = LiveRules::watch(&settings.rules, Capabilities { global_redis: stores.global_redis().is_some() })?;
+    let rules = LiveRules::follow(&settings.rules, Capabilities { global_redis: stores.global_redis().is_some() })?;
     stores.start_sweeper()?;
     let engine = Engine::new(settings.limiter.clone(), rules, stores);
     if engine.stores().redis().is_none() {
@@ -76,7 +76,9 @@ fn serve(settings: Settings) -> anyhow::Result<()> {
     }
     let fleet = Fleet::new(engine.clone());
     let telemetry = Telemetry::start(&settings.telemetry, engine.clone(), fleet.clone())?;
-    let health = HealthStatus::new(vec![]);
+    let (rules, rule_settings) = (engine.rules().clone(), settings.rules.clone());
+    let has_rules = ReadinessCondition::new("rules", move || rules.readiness_problem(&rule_settings));
+    let health = HealthStatus::new(vec![has_rules]);
     let state = Arc::new(ServerState {
         settings,
         engine,

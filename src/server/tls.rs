@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::settings::BoolFlag;
+use crate::settings::{BoolFlag, pem};
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -122,10 +122,10 @@ impl PemFiles {
         };
         let authorities = settings.grpc_client_tls_cacert.as_deref();
         Ok(PemFiles {
-            chain: certificates("GRPC_SERVER_TLS_CERT", chain)?,
+            chain: pem::certificates("GRPC_SERVER_TLS_CERT", chain)?,
             key: PrivateKeyDer::from_pem_file(key)
                 .with_context(|| format!("GRPC_SERVER_TLS_KEY: cannot read a PEM key from {}", key.display()))?,
-            authorities: authorities.map(|path| certificates("GRPC_CLIENT_TLS_CACERT", path)).transpose()?,
+            authorities: authorities.map(|path| pem::certificates("GRPC_CLIENT_TLS_CACERT", path)).transpose()?,
         })
     }
 
@@ -149,14 +149,6 @@ impl PemFiles {
         config.alpn_protocols = vec![b"h2".to_vec()];
         Ok(Arc::new(config))
     }
-}
-
-fn certificates(variable: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("{variable}: cannot read {}", path.display()))?;
-    ensure!(!found.is_empty(), "{variable}: {} holds no PEM certificate", path.display());
-    Ok(found)
 }
 
 impl TlsHandshake {

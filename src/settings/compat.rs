@@ -9,6 +9,8 @@ pub enum Effect {
     Honoured,
     /// It has no effect in tidegate, for the given reason.
     Ignored(&'static str),
+    /// tidegate always acts as if it were true, for the given reason.
+    AlwaysTrue(&'static str),
     /// Only some values are accepted. The others ask for a missing feature that decisions or safety depend on.
     Only { accepted: fn(&str) -> bool, otherwise: &'static str },
 }
@@ -47,23 +49,26 @@ pub const VARIABLES: &[(&str, Effect)] = &[
         },
     ),
     (
-        "CONFIG_TYPE",
-        Effect::Only {
-            accepted: |value| value.eq_ignore_ascii_case("file"),
-            otherwise: "rules come from files, never by xDS; unset it and set RULES",
-        },
-    ),
-    (
         "REDIS_AWS_IAM_*",
         Effect::Only {
             accepted: |value| parse::boolean(value) == Ok(false),
             otherwise: "AWS IAM authentication is missing; unset it and use REDIS_AUTH or REDIS_AUTH_FILE",
         },
     ),
-    ("RUNTIME_IGNOREDOTFILES", Effect::Ignored("hidden files are always skipped")),
-    ("FORCE_START_WITHOUT_INITIAL_CONFIG", Effect::Honoured),
-    ("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED", Effect::Ignored("the service listens only once its rules have loaded")),
-    ("CONFIG_GRPC_XDS_* XDS_CLIENT_*", Effect::Ignored("rules come from files")),
+    ("RUNTIME_IGNOREDOTFILES", Effect::AlwaysTrue("hidden files are always skipped")),
+    (
+        "CONFIG_TYPE FORCE_START_WITHOUT_INITIAL_CONFIG HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED \
+         CONFIG_GRPC_XDS_SERVER_URL CONFIG_GRPC_XDS_NODE_ID CONFIG_GRPC_XDS_NODE_METADATA \
+         CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS CONFIG_GRPC_XDS_SERVER_USE_TLS CONFIG_GRPC_XDS_SERVER_TLS_CACERT \
+         CONFIG_GRPC_XDS_SERVER_TLS_SAN CONFIG_GRPC_XDS_CLIENT_TLS_CERT CONFIG_GRPC_XDS_CLIENT_TLS_KEY \
+         XDS_CLIENT_BACKOFF_INITIAL_INTERVAL XDS_CLIENT_BACKOFF_MAX_INTERVAL XDS_CLIENT_BACKOFF_RANDOM_FACTOR \
+         XDS_CLIENT_BACKOFF_JITTER XDS_CLIENT_MAX_MSG_SIZE_IN_BYTES",
+        Effect::Honoured,
+    ),
+    (
+        "CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL",
+        Effect::Ignored("XDS_CLIENT_BACKOFF_* sets the waits, as it does in envoyproxy/ratelimit"),
+    ),
     ("MEMCACHE_*", Effect::Ignored("buckets live in Redis or in memory")),
     (
         "REDIS_POOL_SIZE REDIS_POOL_ON_EMPTY_BEHAVIOR REDIS_PIPELINE_WINDOW REDIS_PIPELINE_LIMIT \
@@ -104,6 +109,9 @@ pub fn check(variables: impl Iterator<Item = (String, String)>, has_redis: bool)
                 refused.push(format!("{name} is set, but REDIS_URL is not: set that, or unset this"));
             }
             Some(Effect::Ignored(reason)) => tracing::warn!("{name} has no effect: {reason}"),
+            Some(Effect::AlwaysTrue(reason)) if parse::boolean(&value) != Ok(true) => {
+                tracing::warn!("{name} has no effect: {reason}");
+            }
             Some(Effect::Only { accepted, otherwise }) if !accepted(&value) => {
                 refused.push(format!("{name} asks for what tidegate lacks: {otherwise}"));
             }

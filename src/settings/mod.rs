@@ -5,6 +5,7 @@
 pub mod compat;
 pub mod environment;
 pub mod parse;
+pub mod pem;
 
 use clap::{Arg, ArgAction};
 

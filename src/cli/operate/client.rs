@@ -16,7 +16,7 @@ use crate::cli::table::printable;
 use crate::fleet::Fleet;
 use crate::limiter::{Engine, Limiter, LimiterSettings};
 use crate::operate::Operator;
-use crate::rules::{Capabilities, LiveRules, RuleSettings};
+use crate::rules::{Capabilities, LiveRules, RuleSet, RuleSettings};
 use crate::settings::parse;
 use crate::store::{StoreSettings, Stores};
 
@@ -115,8 +115,9 @@ impl AdminClient {
     async fn run_against_redis<A: Endpoint>(&self, stores: Stores, action: A) -> anyhow::Result<A::Report> {
         // The service's timeout suits a nearby Redis, and a command may run on a distant laptop.
         let store_timeout = self.limiter.store_timeout.max(CONNECT_TIMEOUT);
-        let rules = LiveRules::watch(&self.rules, Capabilities { global_redis: stores.global_redis().is_some() })
+        let rules = RuleSet::load(&self.rules, Capabilities { global_redis: stores.global_redis().is_some() })
             .context("working straight against Redis needs the service's rule files (--rules)")?;
+        let rules = LiveRules::fixed(rules);
         let engine = Engine::new(LimiterSettings { store_timeout, ..self.limiter.clone() }, rules, stores);
         let limiter = Limiter::new(engine.clone(), Vec::new(), None);
         let operator = Operator::new(engine.rules().clone(), engine.stores(), Fleet::new(engine.clone()), limiter);

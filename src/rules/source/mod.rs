@@ -1,19 +1,41 @@
-//! Where rules come from: files that are read once, or files that are watched.
+//! Where rules come from: files or an xDS controller, each read once or followed.
 //!
 //! A source builds a [`RuleSet`] and hands it to [`LiveRules::publish`](super::LiveRules::publish). One that has no
 //! YAML fills in the [model](super::model) and calls [`RuleSet::compile`].
 
 mod files;
 mod watcher;
+mod xds;
 
 use self::files::Location;
+pub use self::xds::XdsSettings;
 use super::finding::Findings;
 use super::format::{self, FileContent, Manifests};
 use super::model::DomainConfig;
-use super::{Capabilities, LoadError, RuleSet, RuleSettings};
+use super::settings::ConfigType;
+use super::{Capabilities, LiveRules, LoadError, RuleSet, RuleSettings};
+
+impl LiveRules {
+    /// Follows the source that the settings name. Files have loaded when this returns, but a controller's rules come
+    /// later.
+    pub fn follow(settings: &RuleSettings, capabilities: Capabilities) -> anyhow::Result<LiveRules> {
+        if settings.uses_xds() {
+            return xds::follow(settings);
+        }
+        anyhow::ensure!(settings.config_type == ConfigType::File, "RULES names files, and CONFIG_TYPE xDS: unset one");
+        Ok(LiveRules::watch(settings, capabilities)?)
+    }
+}
 
 impl RuleSet {
-    /// Loads the files once for a command such as `check`, with every capability, and from ConfigMap manifests too.
+    /// Loads the rules once, as the service would.
+    pub fn load(settings: &RuleSettings, capabilities: Capabilities) -> Result<RuleSet, LoadError> {
+        let mut findings = Findings::default();
+        let configs = read(settings, Manifests::Refuse, &mut findings)?;
+        RuleSet::compile(configs, settings, capabilities, findings)
+    }
+
+    /// Loads the rules once for a command such as `check`, with every capability, and from ConfigMap manifests too.
     pub fn review(settings: &RuleSettings) -> Result<RuleSet, LoadError> {
         RuleSet::review_with(settings, |_| ())
     }
@@ -21,7 +43,7 @@ impl RuleSet {
     /// Like [`RuleSet::review`], but `rewrite` changes each domain before it is compiled.
     pub fn review_with(settings: &RuleSettings, rewrite: impl Fn(&mut DomainConfig)) -> Result<RuleSet, LoadError> {
         let mut findings = Findings::default();
-        let mut configs = format::read(&Location::new(settings).read()?, Manifests::Open, &mut findings);
+        let mut configs = read(settings, Manifests::Open, &mut findings)?;
         configs.iter_mut().for_each(rewrite);
         RuleSet::compile(configs, settings, Capabilities::ALL, findings)
     }
@@ -41,5 +63,16 @@ impl RuleSet {
         let mut findings = Findings::default();
         let configs = format::read(files, manifests, &mut findings);
         RuleSet::compile(configs, settings, capabilities, findings)
+    }
+}
+
+fn read(
+    settings: &RuleSettings,
+    manifests: Manifests,
+    findings: &mut Findings,
+) -> Result<Vec<DomainConfig>, LoadError> {
+    match settings.uses_xds() {
+        true => xds::fetch(&settings.xds, findings),
+        false => Ok(format::read(&Location::new(settings).read()?, manifests, findings)),
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::files::{Location, Snapshot};
+use crate::process::essential;
 use crate::rules::format::{FileContent, Manifests};
 use crate::rules::{Capabilities, LiveRules, LoadError, Origin, RuleSet, RuleSettings};
 
@@ -45,7 +46,7 @@ impl LiveRules {
             }
         }
         let origin = Origin::whole(&watcher.location.path);
-        thread::Builder::new().name("rules".into()).spawn(move || watcher.run()).map_err(|error| {
+        essential::spawn_thread("rules", move || watcher.run()).map_err(|error| {
             LoadError::one(origin, format!("cannot be watched: {error}"), "raise the limit on threads")
         })?;
         Ok(live)

@@ -79,7 +79,6 @@ fn each_mistake_in_a_node_gets_its_own_message() {
     ];
     let nodes = [
         ("value: x", "`key` is missing"),
-        ("key: 'a*'", "cannot contain `*`"),
         ("key: k, Value: x", "did you mean `value`?"),
         ("key: k, shadowmode: true", "did you mean `shadow_mode`?"),
         ("key: k, value: [a, b]", "under `values`"),
@@ -205,6 +204,13 @@ fn a_budget_or_a_slot_limit_with_no_catch_all_under_an_ordinary_limit_draws_one_
     assert_findings(under(rate, &[huge, model("value: '*',", budget)]).warnings(), &[]);
     assert_findings(under(&format!("{rate}, {budget}, {slots}"), &only_some).warnings(), &[]);
     assert_findings(under("", &only_some).warnings(), &[]);
+}
+
+#[test]
+fn a_star_in_a_key_is_text_and_draws_a_warning_unless_the_value_repeats_it() {
+    let rules = rules("- {key: 'a*', limits: [{rate: 1/s}]}\n- {key: 'r/*', value: 'r/*', limits: [{rate: 2/s}]}");
+    assert_eq!(["a*=1", "ab=1", "r/*=r/*"].map(|entry| counts(&rules, entry)), [vec![1], vec![], vec![2]]);
+    assert_findings(rules.warnings(), &[(3, "`*` in a `key` is plain text")]);
 }
 
 #[test]

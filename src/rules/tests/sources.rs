@@ -31,7 +31,7 @@ fn the_model_is_validated_and_errors_name_the_descriptor() {
     let cases = [
         (user(None), "listener: error: `unit` is missing, in descriptor `route.user`"),
         (Descriptor { key: "k".into(), limits: Some(vec![limit]), ..Default::default() }, "out of range"),
-        (Descriptor { key: "k".repeat(2000), ..Default::default() }, "`key` is longer than 1024 bytes"),
+        (Descriptor { key: "k".repeat(9000), ..Default::default() }, "`key` is longer than 8192 bytes"),
         (
             (0..40).fold(Descriptor::default(), |below, _| Descriptor {
                 descriptors: vec![below],

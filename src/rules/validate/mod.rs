@@ -10,8 +10,10 @@ use super::model::{COUNTS, Descriptor, DomainConfig, Enforce, PERCENTS};
 use super::tree::MAX_DEPTH;
 use super::{Capabilities, Origin};
 
-/// The longest domain, key or name. Each is copied into every rule below it.
+/// The longest domain or name. Each is copied into every rule below it.
 const MAX_NAME_BYTES: usize = 1024;
+/// Envoy AI Gateway puts a header's name and a whole regex in a key.
+const MAX_KEY_BYTES: usize = 8192;
 
 /// Reports every error, and removes whatever cannot be compiled, so that compiling can look for more errors.
 pub(super) fn domains(configs: &mut Vec<DomainConfig>, capabilities: Capabilities, findings: &mut Findings) {
@@ -56,9 +58,10 @@ impl Validator<'_> {
     }
 
     fn name(&mut self, line: usize, key: &str, name: Option<&mut String>) {
-        if let Some(name) = name.filter(|name| name.len() > MAX_NAME_BYTES) {
-            self.error(line, format!("`{key}` is longer than {MAX_NAME_BYTES} bytes"), "shorten it");
-            name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
+        let most = if key == "key" { MAX_KEY_BYTES } else { MAX_NAME_BYTES };
+        if let Some(name) = name.filter(|name| name.len() > most) {
+            self.error(line, format!("`{key}` is longer than {most} bytes"), "shorten it");
+            name.truncate(name.floor_char_boundary(most));
         }
     }
 
@@ -88,6 +91,11 @@ impl Validator<'_> {
     }
 
     fn matcher(&mut self, node: &mut Descriptor) {
+        // Controllers mean it as text. Their rules have no lines, or repeat the key as the value when saved to a file.
+        if is_wildcard(&node.key) && node.line > 0 && node.value.as_ref() != Some(&node.key) {
+            let message = "`*` in a `key` is plain text, but envoyproxy/ratelimit takes it for a wildcard";
+            self.findings.warn(self.origin.at(node.line), message, "keys match exactly; wildcards go in `value`");
+        }
         let lists = [node.values.is_some(), node.regex.is_some(), node.cidr.is_some()];
         let matchers = lists.into_iter().filter(|&given| given).count() + usize::from(node.value.is_some());
         let has_several_values = lists.contains(&true) || node.value.as_deref().is_some_and(is_wildcard);
@@ -95,8 +103,6 @@ impl Validator<'_> {
             return;
         } else if node.key.is_empty() {
             ("`key` is missing or empty", "add `key:` with the descriptor_key that Envoy sends")
-        } else if is_wildcard(&node.key) {
-            ("a `key` cannot contain `*`", "keys match exactly; wildcards go in `value`")
         } else if matchers > 1 {
             ("a node takes only one of `value`, `values`, `regex` and `cidr`", "make a node for each")
         } else if node.share_threshold && !has_several_values {

@@ -57,19 +57,18 @@ fn empty_variables_and_kubernetes_service_links_count_as_unset() {
 
 #[test]
 fn a_variable_without_effect_gets_one_line_without_its_value() {
-    let variables =
-        "BACKEND_TYPE=redis CONFIG_TYPE=FILE LOCAL_CACHE_SIZE_IN_BYTES=1000 XDS_CLIENT_BACKOFF_JITTER=hunter2";
+    let variables = "BACKEND_TYPE=redis CONFIG_TYPE=FILE LOCAL_CACHE_SIZE_IN_BYTES=1000 MEMCACHE_SRV=hunter2";
     let server = with(service(), variables).start();
     let logs = server.logs();
     let lines: Vec<_> = logs.lines().filter(|line| line.contains("has no effect")).collect();
     assert!(lines.len() == 2 && !logs.contains("hunter2"), "{logs}");
-    assert!(lines[0].contains("LOCAL_CACHE_SIZE_IN_BYTES") && lines[1].contains("XDS_CLIENT"), "{logs}");
+    assert!(lines[0].contains("LOCAL_CACHE_SIZE_IN_BYTES") && lines[1].contains("MEMCACHE_SRV"), "{logs}");
 }
 
 #[test]
 fn variables_that_ask_for_what_is_missing_stop_the_start_and_are_all_named() {
     let cases = [
-        ("BACKEND_TYPE=memcache CONFIG_TYPE=GRPC_XDS_SOTW", &["BACKEND_TYPE", "CONFIG_TYPE"][..]),
+        ("BACKEND_TYPE=memcache REDIS_AWS_IAM_REGION=x", &["BACKEND_TYPE", "REDIS_AWS_IAM_REGION"][..]),
         ("REDIS_AWS_IAM_USER_ID=limiter", &["REDIS_AWS_IAM_USER_ID"]),
         ("REDIS_AUTH=hunter2", &["REDIS_URL"]),
         ("REDIS_POOL_SIZE=10", &["REDIS_POOL_SIZE", "REDIS_URL"]),

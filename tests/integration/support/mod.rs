@@ -1,5 +1,6 @@
 //! Real servers and clients for the tests. Everything listens on loopback and stops when dropped.
 
+pub mod ads;
 mod backend;
 mod envoy;
 mod grpc;
