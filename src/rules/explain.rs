@@ -1,13 +1,14 @@
 //! Says why a descriptor gets the limits that it does.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use bytes::BytesMut;
 use serde::Serialize;
 
 use super::canary::{CanaryMembership, Enforcement};
 use super::matcher::Matcher;
-use super::tree::{Children, Node};
+use super::tree::{Children, Node, Selector};
 use super::{Domain, Entry, Matches, Mode, Origin, Policy, Rule};
 
 /// What `tidegate explain` prints for one descriptor.
@@ -55,7 +56,7 @@ impl Domain {
         let matches = self.lookup(entries, None);
         let entries = &entries[..entries.len() - usize::from(matches.names_slot || matches.marks_report)];
         let mut explainer = Explainer { domain: self, entries, matches: &matches, nodes: Vec::new() };
-        explainer.descend(&self.children, 0);
+        explainer.collect(&self.children, 0);
 
         let charged = matches.reached().filter(|(rule, ..)| !matches.marks_report || rule.limit.allows_debt());
         let buckets = charged.map(|(rule, unenforced, cost)| ReachedBucket {
@@ -70,7 +71,7 @@ impl Domain {
             domain: &self.name,
             version: self.version,
             mode: self.mode,
-            nodes: explainer.nodes,
+            nodes: explainer.nodes.iter().map(|node| explainer.describe(node)).collect(),
             buckets: buckets.collect(),
             on_failure: matches.on_failure,
             names_slot: matches.names_slot,
@@ -84,58 +85,93 @@ struct Explainer<'t, 'r> {
     domain: &'t Domain,
     entries: &'t [Entry<'t>],
     matches: &'t Matches<'r>,
-    nodes: Vec<MatchedNode>,
+    /// The matching nodes, in the order in which a lookup tries them.
+    nodes: Vec<&'t Node>,
 }
 
-impl Explainer<'_, '_> {
-    fn descend(&mut self, children: &Children, level: usize) {
+impl<'t> Explainer<'t, '_> {
+    fn collect(&mut self, children: &Children, level: usize) {
         let Some(&entry) = self.entries.get(level) else { return };
         let Some(siblings) = children.get(entry.key) else { return };
         let _ = siblings.index.find(entry.value, |id| {
             let node = &self.domain.nodes[id];
-            let selector = node.selector();
-            self.nodes.push(MatchedNode {
-                depth: level + 1,
-                entry: format!("{}={}", selector.key, self.domain.shown(entry)),
-                matched_by: match &selector.matcher {
-                    Matcher::Any => "any value".into(),
-                    Matcher::Value(_) if selector.matcher.exact().is_some() => "exact value".into(),
-                    Matcher::Value(pattern) => format!("wildcard {}", selector.shown(pattern)),
-                    Matcher::Values(_) => "one of values".into(),
-                    Matcher::Regex(pattern) => format!("regex {}", selector.shown(pattern)),
-                    Matcher::Cidr(_) => "cidr".into(),
-                },
-                origin: selector.origin.clone(),
-                effects: self.limit_effects(node).into_iter().chain(self.setting_effects(node)).collect(),
-            });
-            self.descend(&node.children, level + 1);
+            self.nodes.push(node);
+            self.collect(&node.children, level + 1);
             ControlFlow::Continue(())
         });
     }
 
-    fn limit_effects(&self, node: &Node) -> Vec<String> {
-        let has_any = |reached: &[&Rule]| node.rules().any(|own| reached.iter().any(|rule| rule.index == own.index));
-        let of_limits = |reached: &[&Rule]| node.limits.is_some() && has_any(reached);
-        let limits = match (of_limits(&self.matches.enforced), of_limits(&self.matches.shadow)) {
+    fn describe(&self, node: &Node) -> MatchedNode {
+        let (selector, depth) = (node.selector(), node.path.len());
+        let limit_effects = [self.limits_effect(node), self.rate_limit_effect(node)];
+        MatchedNode {
+            depth,
+            entry: format!("{}={}", selector.key, self.domain.shown(self.entries[depth - 1])),
+            matched_by: matched_by(selector),
+            origin: selector.origin.clone(),
+            effects: limit_effects.into_iter().flatten().chain(self.setting_effects(node)).collect(),
+        }
+    }
+
+    fn limits_effect(&self, node: &Node) -> Option<String> {
+        let limits = node.limits.as_deref()?;
+        let effect = match (has_any(limits, &self.matches.enforced), has_any(limits, &self.matches.shadow)) {
             (true, true) => "limits apply, some in shadow",
             (true, false) => "limits apply",
             (false, true) => "limits in shadow",
-            (false, false) if node.limits().is_empty() => "exempts from less specific limits",
-            (false, false) => "limits replaced by a more specific node's",
-        };
-        let limits = node.limits.as_ref().map(|_| limits);
-
-        let rate_limit = node.rate_limit.as_deref().map(|own| {
-            let is_reached = self.matches.rate_limit.is_some_and(|reached| std::ptr::eq(reached, own));
-            match &own.rule {
-                None if is_reached => "unlimited",
-                Some(rule) if is_reached && !rule.shadow => "rate_limit applies",
-                _ if is_reached || has_any(self.matches.unenforced_rate_limit.as_slice()) => "rate_limit in shadow",
-                _ if node.path.len() < self.entries.len() => "rate_limit unused: the descriptor goes on",
-                _ => "rate_limit unused: another node was chosen",
+            (false, false) => {
+                let earlier = self.tried_before(node);
+                let winner = earlier.clone().find(|other| self.settles_limits(other));
+                let in_shadow = || earlier.clone().find(|other| other.limits.is_some() && !limits.is_empty());
+                let what = if limits.is_empty() { "exemption" } else { "limits" };
+                return Some(match winner.or_else(in_shadow).map(|winner| (winner, earlier_entry(winner, node))) {
+                    None => "exempts from less specific limits".into(),
+                    Some((_, None)) => format!("{what} replaced by a more specific node's"),
+                    Some((winner, Some(why))) => format!("{what} lost to {}, as {why}", winner.selector().origin),
+                });
             }
-        });
-        limits.into_iter().chain(rate_limit).map(String::from).collect()
+        };
+        Some(effect.into())
+    }
+
+    fn rate_limit_effect(&self, node: &Node) -> Option<String> {
+        let own = node.rate_limit.as_deref()?;
+        let is_reached = self.has_reached_rate_limit(node);
+        let effect = match &own.rule {
+            None if is_reached => "unlimited",
+            Some(rule) if is_reached && !rule.shadow => "rate_limit applies",
+            _ if is_reached || has_any(own.rule.as_slice(), self.matches.unenforced_rate_limit.as_slice()) => {
+                "rate_limit in shadow"
+            }
+            _ if node.path.len() < self.entries.len() => "rate_limit unused: the descriptor goes on",
+            _ => {
+                // With no winner, the lookup followed a branch that has no rate_limit where the descriptor ends.
+                let winner = self.nodes.iter().find(|other| self.has_reached_rate_limit(other));
+                let rivals = winner.map_or(&self.nodes[..], std::slice::from_ref).iter();
+                let why =
+                    rivals.take_while(|other| !std::ptr::eq(**other, node)).find_map(|it| earlier_entry(it, node));
+                return Some(format!("rate_limit unused: {}", why.as_deref().unwrap_or("another node was chosen")));
+            }
+        };
+        Some(effect.into())
+    }
+
+    /// The nodes at the same depth that a lookup tries first.
+    fn tried_before(&self, node: &Node) -> impl Iterator<Item = &'t Node> + Clone {
+        let earlier = self.nodes.iter().copied().take_while(move |other| !std::ptr::eq(*other, node));
+        earlier.filter(move |other| other.path.len() == node.path.len())
+    }
+
+    /// Whether the node ends the search for `limits` at its depth, with enforced limits or an enforced exemption.
+    fn settles_limits(&self, node: &Node) -> bool {
+        match node.limits.as_deref() {
+            Some([]) => CanaryMembership::new(self.domain, self.entries, None).is_enforced(&node.enforcement),
+            _ => has_any(node.limits(), &self.matches.enforced),
+        }
+    }
+
+    fn has_reached_rate_limit(&self, node: &Node) -> bool {
+        node.rate_limit.as_deref().zip(self.matches.rate_limit).is_some_and(|(own, reached)| std::ptr::eq(own, reached))
     }
 
     fn setting_effects(&self, node: &Node) -> Vec<String> {
@@ -150,5 +186,28 @@ impl Explainer<'_, '_> {
         }
         effects.dedup();
         effects
+    }
+}
+
+fn has_any(own: &[Rule], reached: &[&Rule]) -> bool {
+    own.iter().any(|own| reached.iter().any(|rule| rule.index == own.index))
+}
+
+/// Says which earlier entry put `winner`'s branch ahead of `loser`'s. It is `None` if the two are siblings.
+fn earlier_entry(winner: &Node, loser: &Node) -> Option<String> {
+    let ancestors = &loser.path[..loser.path.len() - 1];
+    let (won, lost) = winner.path.iter().zip(ancestors).find(|(won, lost)| !Arc::ptr_eq(won, lost))?;
+    let (key, won, lost, origin) = (&won.key, matched_by(won), matched_by(lost), &won.origin);
+    Some(format!("the earlier entry `{key}` decides first: {won} at {origin} comes before {lost}"))
+}
+
+fn matched_by(selector: &Selector) -> String {
+    match &selector.matcher {
+        Matcher::Any => "any value".into(),
+        Matcher::Value(_) if selector.matcher.exact().is_some() => "exact value".into(),
+        Matcher::Value(pattern) => format!("wildcard {}", selector.shown(pattern)),
+        Matcher::Values(_) => "one of values".into(),
+        Matcher::Regex(pattern) => format!("regex {}", selector.shown(pattern)),
+        Matcher::Cidr(_) => "cidr".into(),
     }
 }

@@ -1,5 +1,6 @@
 //! The rules as the limiter sees them: text in, matches and keys out.
 
+mod explaining;
 mod findings;
 mod keys;
 mod matching;
