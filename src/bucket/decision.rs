@@ -96,8 +96,9 @@ pub enum Taking {
 pub enum Role {
     /// The request is refused.
     Veto,
-    /// The request is refused only if no other quota charge has room.
-    Quota,
+    /// The quota group with this number is spent. The request is refused only if every quota group is.
+    /// Such a charge names no slot.
+    Quota(u16),
     /// The request is not refused, but no shadow charge is taken, as if they were all enforced.
     Shadow,
     /// It never refuses the request. With no room, only this charge is skipped.

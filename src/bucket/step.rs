@@ -1,14 +1,17 @@
 //! Decides a request atomically: checks every charge, and then applies those that the verdict allows.
 
+use smallvec::SmallVec;
+
 use super::{Bucket, Charge, Reading, Role, Taking};
 
 /// Combines the results of a request's charges into its verdict.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Admission {
     vetoed: bool,
     shadow_refused: bool,
-    quota_spent: bool,
-    quota_left: bool,
+    /// For each quota group, whether all its charges had room. It is `None` until one of them is counted.
+    group_has_room: SmallVec<[Option<bool>; 16]>,
+    groups_with_room: usize,
 }
 
 impl Admission {
@@ -16,10 +19,19 @@ impl Admission {
         match role {
             Role::Veto => self.vetoed |= !had_room,
             Role::Shadow => self.shadow_refused |= !had_room,
-            Role::Quota if had_room => self.quota_left = true,
-            Role::Quota => self.quota_spent = true,
+            Role::Quota(group) => self.count_quota(group.into(), had_room),
             Role::Advisory => {}
         }
+    }
+
+    fn count_quota(&mut self, group: usize, had_room: bool) {
+        if self.group_has_room.len() <= group {
+            self.group_has_room.resize(group + 1, None);
+        }
+        let before = self.group_has_room[group];
+        let has_room = had_room && before != Some(false);
+        self.groups_with_room = self.groups_with_room + usize::from(has_room) - usize::from(before == Some(true));
+        self.group_has_room[group] = Some(has_room);
     }
 
     /// Whether the request is refused whatever the charges not yet counted say.
@@ -32,12 +44,34 @@ impl Admission {
         self.vetoed || (role == Role::Shadow && self.shadow_refused)
     }
 
-    pub fn has_quota_left(&self) -> bool {
-        self.quota_left
+    fn has_quota_left(&self) -> bool {
+        self.groups_with_room > 0
     }
 
     pub fn admitted(&self) -> bool {
-        !self.vetoed && (self.quota_left || !self.quota_spent)
+        !self.vetoed && (self.has_quota_left() || self.group_has_room.is_empty())
+    }
+
+    /// Adjusts the charges that are not yet counted, so that deciding them alone takes what the whole request should.
+    /// Returns whether the request is refused whatever they say.
+    pub fn adjust_remaining(&self, remaining: &mut [Charge]) -> bool {
+        let (mut at_best, mut at_worst) = (self.clone(), self.clone());
+        for charge in remaining.iter() {
+            at_best.count(charge.role, true);
+            at_worst.count(charge.role, false);
+        }
+        let refused = !at_best.admitted();
+        for charge in remaining {
+            if (refused || self.stops(charge.role)) && charge.taking != Taking::Always {
+                charge.take = 0;
+            }
+            if let Role::Quota(group) = charge.role
+                && (at_worst.has_quota_left() || at_best.group_has_room[usize::from(group)] == Some(false))
+            {
+                charge.role = Role::Advisory;
+            }
+        }
+        refused
     }
 
     /// Whether a charge's tokens are to be taken.

@@ -7,7 +7,7 @@ use super::controls::Controls;
 use super::outage::OutageState;
 use super::plan::Route;
 use super::result::ChargeResult;
-use crate::bucket::{Admission, Algorithm, Charge, Decision, IdempotencyRecord, MAX_TOKENS, Role, Taking};
+use crate::bucket::{Admission, Algorithm, Charge, Decision, IdempotencyRecord, MAX_TOKENS};
 use crate::rules::Policy;
 use crate::store::StoreError;
 
@@ -106,16 +106,7 @@ impl Fallback {
             }
         }
 
-        let has_quota = charges.iter().any(|charge| charge.role == Role::Quota);
-        let refused = admission.vetoed() || !(admission.admitted() || has_quota);
-        for charge in &mut charges {
-            if (refused || admission.stops(charge.role)) && charge.taking != Taking::Always {
-                charge.take = 0;
-            }
-            if charge.role == Role::Quota && admission.has_quota_left() {
-                charge.role = Role::Advisory;
-            }
-        }
+        let refused = admission.adjust_remaining(&mut charges);
         let mut results = self.apply(Decision { charges, record: record.clone().filter(|_| !refused) }).into_iter();
         let finish = |((answer, sharers), failed): ((Option<ChargeResult>, u32), &FailedCharge<'_>)| {
             Some(failed.finish(answer.or_else(|| results.next())?, sharers))

@@ -35,6 +35,18 @@ pub struct Descriptor<'a> {
     pub limit: Option<Override>,
 }
 
+impl<'a> Descriptor<'a> {
+    /// The entries that name a backend and a model of Envoy AI Gateway: the last with each key, at any position.
+    /// A missing one has an empty value. It is `None` if both values are empty.
+    pub fn backend(&self) -> Option<[Entry<'a>; 2]> {
+        let last = |key: &'static [u8]| {
+            self.entries.iter().copied().rfind(|entry| entry.key == key).unwrap_or(Entry { key, value: b"" })
+        };
+        let entries = [last(b"backend_name"), last(b"model_name_override")];
+        entries.iter().any(|entry| !entry.value.is_empty()).then_some(entries)
+    }
+}
+
 /// A fixed window that the caller sends with a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Override {

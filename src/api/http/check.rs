@@ -1,23 +1,10 @@
-//! Serves `POST /v1/check`, which checks one tenant and route for callers other than Envoy.
+//! Serves `POST /v1/check`, which checks one descriptor for callers other than Envoy.
 
 use http::header::RETRY_AFTER;
 
-use super::proto_json::Integer;
-use super::{HttpError, Response, TraceHeaders, json, parse, status_of};
-use crate::limiter::{Descriptor, Limiter, Rejection, Request, Verdict, ceil_millis, ceil_seconds};
-use crate::rules::Entry;
-
-/// The JSON body of a check.
-#[derive(serde::Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object")]
-struct CheckRequest {
-    tenant_id: String,
-    route_id: Option<String>,
-    domain: Option<String>,
-    cost: Option<Integer<u64>>,
-    rule_version: Option<Integer<u64>>,
-    request_id: Option<String>,
-}
+use super::check_request::CheckRequest;
+use super::{HttpError, Response, TraceHeaders, json, status_of};
+use crate::limiter::{Descriptor, Limiter, Request, Verdict, ceil_millis, ceil_seconds};
 
 /// The JSON answer to a check.
 #[derive(serde::Serialize)]
@@ -34,12 +21,8 @@ struct CheckResponse<'a> {
 }
 
 pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &TraceHeaders<'_>) -> Result<Response, HttpError> {
-    let check: CheckRequest = parse(limiter, body, r#"{"tenant_id": "acme", "route_id": "/login", "cost": 1}"#)?;
-    let rules = limiter.rules();
-    let domain = rules.choose_domain(check.domain.as_deref());
-    let domain = domain.inspect_err(|_| limiter.reject(Rejection::Invalid)).map_err(HttpError::bad_request)?;
-    let mut entries = vec![Entry { key: domain.tenant_key.as_bytes(), value: check.tenant_id.as_bytes() }];
-    entries.extend(check.route_id.as_ref().map(|id| Entry { key: domain.route_key.as_bytes(), value: id.as_bytes() }));
+    let (check, rules) = (CheckRequest::parse(limiter, body)?, limiter.rules());
+    let (domain, entries) = check.descriptor(limiter, &rules)?;
     let request = Request {
         domain: domain.name.as_bytes(),
         descriptors: vec![Descriptor { entries, hits: check.cost.map(|cost| cost.0), ..Default::default() }],

@@ -1,8 +1,11 @@
-//! The HTTP port: checks as JSON, health and metrics.
+//! The HTTP port: checks and usage as JSON, health and metrics.
 
+mod capped;
 mod check;
+mod check_request;
 mod metrics;
 mod proto_json;
+mod usage;
 
 use std::rc::Rc;
 
@@ -49,7 +52,11 @@ impl HttpApi {
                 let (body, _permit) = self.body_reader.read(body, 0).await.inspect_err(count_rejection)?;
                 check::answer(&self.limiter, &body, &carrier).await
             }
-            "/v1/check" => Err(HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "send the check with POST")),
+            "/v1/usage" if head.method == Method::POST => {
+                let (body, _permit) = self.body_reader.read(body, 0).await.inspect_err(count_rejection)?;
+                usage::answer(&self.limiter, &body).await
+            }
+            "/v1/check" | "/v1/usage" => Err(HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "send it with POST")),
             // envoyproxy/ratelimit takes any method here.
             "/json" => {
                 let (body, _permit) = self.body_reader.read(body, 0).await.inspect_err(count_rejection)?;
@@ -60,9 +67,10 @@ impl HttpApi {
                 Some(problem) => text(StatusCode::INTERNAL_SERVER_ERROR, problem),
             }),
             "/metrics" => Ok(self.metrics.respond().await),
-            _ => {
-                Err(HttpError::new(StatusCode::NOT_FOUND, "the paths are /v1/check, /json, /healthcheck and /metrics"))
-            }
+            _ => Err(HttpError::new(
+                StatusCode::NOT_FOUND,
+                "the paths are /v1/check, /v1/usage, /json, /healthcheck and /metrics",
+            )),
         }
     }
 }

@@ -1,11 +1,15 @@
 //! Encodes the response's `dynamic_metadata`, a `google.protobuf.Struct`.
 
+use std::borrow::Cow;
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
 use super::UnitPeriod;
 use super::fields::{list_value, map_entry, structure, value};
 use super::writer::Writer;
-use crate::limiter::{Answer, Descriptor, Request, ceil_millis};
+use crate::limiter::{Answer, Descriptor, Request, Status, ceil_millis};
+use crate::rules::Entry;
 
 /// With `echo`, which `RESPONSE_DYNAMIC_METADATA` sets, it adds the request and the matched rules' `metadata`.
 pub fn write(out: &mut Writer, request: &Request<'_>, answer: &Answer<'_>, echo: bool) {
@@ -30,20 +34,51 @@ fn echoed(request: &Request<'_>, answer: &Answer<'_>) -> Map<String, Value> {
     if request.hits != 0 {
         echoed.insert("hitsAddend".into(), request.hits.into());
     }
+    let (descriptors, statuses): (Vec<_>, Vec<&Status<'_>>) = available(request, answer).unzip();
     let mut merged = Map::new();
-    let passed = answer.statuses.iter().filter(|status| !status.over_limit);
-    passed.filter_map(|status| status.rate_limit?.metadata.as_ref()).for_each(|metadata| merge(&mut merged, metadata));
+    for metadata in statuses.iter().filter_map(|status| status.rate_limit?.metadata.as_ref()) {
+        merge(&mut merged, metadata);
+    }
     if !merged.is_empty() {
         echoed.insert("metadata".into(), merged.into());
+    }
+    if answer.statuses.iter().any(|status| status.quota_group.is_some()) {
+        let backends = passed_backends(&descriptors, answer);
+        echoed.extend((!backends.is_empty()).then(|| ("passedBackends".into(), backends.into())));
     }
     echoed
 }
 
+/// The descriptors that are not over their limit, not unlimited, and not in a spent quota group.
+fn available<'a, 'r>(
+    request: &'a Request<'a>,
+    answer: &'a Answer<'r>,
+) -> impl Iterator<Item = (&'a Descriptor<'a>, &'a Status<'r>)> {
+    let over = answer.statuses.iter().filter(|status| status.over_limit);
+    let spent: HashSet<u16> = over.filter_map(|status| status.quota_group).collect();
+    request.descriptors.iter().zip(&answer.statuses).filter(move |(_, status)| {
+        let in_spent_group = status.quota_group.is_some_and(|group| spent.contains(&group));
+        !status.over_limit && status.remaining != u64::MAX && !in_spent_group
+    })
+}
+
+/// Each backend that these descriptors name, once and in their order.
+fn passed_backends(descriptors: &[&Descriptor<'_>], answer: &Answer<'_>) -> Vec<Value> {
+    let mut seen = HashSet::new();
+    let backends = descriptors.iter().filter_map(|descriptor| descriptor.backend());
+    let backends = backends.filter(|entries| seen.insert(entries.map(|entry| entry.value)));
+    let field = |entry: Entry<'_>| (String::from_utf8_lossy(entry.key).into_owned(), shown(entry, answer).into_owned());
+    backends.map(|entries| entries.into_iter().map(field).collect()).collect()
+}
+
+/// An entry's value, hashed if the rules redact it.
+fn shown<'e>(entry: Entry<'e>, answer: &Answer<'_>) -> Cow<'e, str> {
+    answer.domain.map_or_else(|| String::from_utf8_lossy(entry.value), |domain| domain.shown(entry))
+}
+
 fn echoed_descriptor(descriptor: &Descriptor<'_>, answer: &Answer<'_>) -> Value {
-    let entries = descriptor.entries.iter().map(|&entry| {
-        let value = answer.domain.map_or_else(|| String::from_utf8_lossy(entry.value), |domain| domain.shown(entry));
-        format!("{}={value}", String::from_utf8_lossy(entry.key))
-    });
+    let entries = descriptor.entries.iter();
+    let entries = entries.map(|&entry| format!("{}={}", String::from_utf8_lossy(entry.key), shown(entry, answer)));
     let mut echoed = json!({ "entries": entries.collect::<Value>() });
     if let Some(limit) = descriptor.limit
         && let Some(UnitPeriod { unit, multiplier }) = UnitPeriod::new(limit.period)

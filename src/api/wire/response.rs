@@ -72,7 +72,7 @@ fn write_status(out: &mut Writer, status: &Status<'_>) {
 /// status with the fewest tokens left.
 fn write_limit_headers(out: &mut Writer, statuses: &[Status<'_>], settings: &ResponseSettings) {
     let limited = || statuses.iter().filter_map(|status| Some((status, status.limit?.1)));
-    let refusing = limited().rfind(|(status, _)| status.over_limit && !status.quota);
+    let refusing = limited().rfind(|(status, _)| status.over_limit && status.quota_group.is_none());
     if let Some((status, limit)) = refusing.or_else(|| limited().min_by_key(|(status, _)| status.remaining)) {
         write_header(out, &settings.limit_limit_header, limit.count());
         write_header(out, &settings.limit_remaining_header, status.remaining);

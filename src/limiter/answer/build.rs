@@ -1,5 +1,6 @@
 //! Builds the answer from the results of a request's charges.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -32,9 +33,16 @@ pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult
     let cause = if admitted {
         decided().filter(|(_, meta, result)| meta.shadow && !result.had_room).max_by_key(|it| rank(it.0, it.2))
     } else {
-        // The request passes once every vetoing bucket has room, and any one quota.
+        // The request passes once every vetoing bucket has room, and every bucket of any one quota group.
         let vetoing = decided().filter(|(charge, _, result)| charge.role == Role::Veto && blocks(result));
-        let quota = decided().filter(|(charge, ..)| charge.role == Role::Quota).min_by_key(|it| rank(it.0, it.2));
+        let mut slowest_of_group = BTreeMap::new();
+        for it in decided() {
+            if let Role::Quota(group) = it.0.role {
+                let slowest = slowest_of_group.entry(group).or_insert(it);
+                *slowest = std::cmp::max_by_key(*slowest, it, |it| rank(it.0, it.2));
+            }
+        }
+        let quota = slowest_of_group.into_values().min_by_key(|it| rank(it.0, it.2));
         vetoing.chain(quota.filter(|it| blocks(it.2))).max_by_key(|it| rank(it.0, it.2))
     };
     let enforced = !admitted && mode == Mode::Enforce;

@@ -46,8 +46,8 @@ pub struct Status<'r> {
     pub remaining: u64,
     /// The wait if refused, else the time until full.
     pub reset: Duration,
-    /// Whether it is a quota descriptor, which refuses only together with all the others.
-    pub quota: bool,
+    /// The group of a quota descriptor. Such a descriptor refuses only if every group has one that is over its limit.
+    pub quota_group: Option<u16>,
     /// Whether any rule matched, shadow and `unlimited` ones included.
     pub matched: bool,
     /// The `rate_limit` that applied, for its metadata.

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::hits::HitKind;
 use super::ids::{record_key, slot_number};
+use super::quota_groups::QuotaGroups;
 use super::{ChargeMeta, MAX_BUCKETS, Oversized, Plan, StatusCandidate};
 use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, MAX_TOKENS, Role, Taking};
 use crate::limiter::{Descriptor, LimiterSettings, Request, Status};
@@ -65,7 +66,7 @@ impl Planner {
                 statuses: Vec::with_capacity(count),
                 oversized: None,
             },
-            quota_always_left: false,
+            quota_groups: QuotaGroups::default(),
         };
         for (descriptor, matches) in request.descriptors.iter().zip(&found) {
             builder.add_descriptor(descriptor, HitKind::of(descriptor, request.hits, matches), matches, &replaced);
@@ -73,11 +74,11 @@ impl Planner {
                 return (Plan::oversized(domain, count, Oversized { rule, descriptor }), Decision::default());
             }
         }
-        let PlanBuilder { mut charges, plan, quota_always_left, .. } = builder;
-        if quota_always_left {
+        let PlanBuilder { mut charges, plan, quota_groups, .. } = builder;
+        if quota_groups.one_always_has_room() {
             charges
                 .iter_mut()
-                .filter(|charge| charge.role == Role::Quota)
+                .filter(|charge| matches!(charge.role, Role::Quota(_)))
                 .for_each(|charge| charge.role = Role::Advisory);
         }
         let record =
@@ -99,14 +100,13 @@ struct PlanBuilder<'p, 'r> {
     settings: &'p LimiterSettings,
     charges: Vec<Charge>,
     plan: Plan<'r>,
-    /// Whether some quota descriptor cannot be over its limit, in which case the others cannot refuse.
-    quota_always_left: bool,
+    quota_groups: QuotaGroups<'p>,
 }
 
-impl<'r> PlanBuilder<'_, 'r> {
+impl<'p, 'r> PlanBuilder<'p, 'r> {
     fn add_descriptor(
         &mut self,
-        descriptor: &Descriptor<'_>,
+        descriptor: &'p Descriptor<'p>,
         (kind, unenforced_kind): (HitKind, HitKind),
         matches: &Matches<'r>,
         replaced: &[&String],
@@ -145,26 +145,23 @@ impl<'r> PlanBuilder<'_, 'r> {
             (None, rule) => rule.map(|rule| (rule, (rule.limit, rule.key(entries, false, self.planner.arena())))),
         };
         let only_limits = window.is_none() && !matches.enforced.is_empty();
-        let quota =
-            !unlimited && !only_limits && (self.settings.quota_mode || rate_limit.is_some_and(|limit| limit.quota));
+        // A marked call has no say in the verdict, so it must not form a group that always has room.
+        let is_marked = matches.marks_report || matches!(kind, HitKind::ReleaseSlot);
+        let in_quota_mode = self.settings.quota_mode || rate_limit.is_some_and(|limit| limit.quota);
+        let quota_group =
+            (in_quota_mode && !unlimited && !only_limits && !is_marked).then(|| self.quota_groups.add(descriptor));
         let matched = window.is_some() || unlimited || only_limits || !matches.shadow.is_empty();
-        let mut can_refuse = false;
         if let Some((rule, (limit, key))) = window {
-            let role = if rule.shadow {
-                Role::Advisory
-            } else if quota {
-                Role::Quota
-            } else {
-                Role::Veto
-            };
+            let role = if rule.shadow { Role::Advisory } else { quota_group.map_or(Role::Veto, Role::Quota) };
             if let Some(charge) =
                 self.add_window(Charge { role, ..Charge::new(key, limit, 0) }, kind, meta(rule, rule.shadow))
             {
                 self.plan.candidates.push(StatusCandidate { descriptor: index, charge, policy });
-                can_refuse = !rule.shadow;
+                if let Role::Quota(group) = role {
+                    self.quota_groups.note_enforced_limit(group);
+                }
             }
         }
-        self.quota_always_left |= quota && !can_refuse;
         if let Some(rule) = matches.unenforced_rate_limit {
             let key = rule.key(entries, true, self.planner.arena());
             self.add_window(Charge { role: Role::Advisory, ..Charge::new(key, rule.limit, 0) }, kind, meta(rule, true));
@@ -172,7 +169,7 @@ impl<'r> PlanBuilder<'_, 'r> {
 
         self.plan.statuses.push(Status {
             remaining: if unlimited { u64::MAX } else { 0 },
-            quota,
+            quota_group,
             matched: matched || matches.unenforced_rate_limit.is_some(),
             rate_limit: rate_limit.filter(|_| !unlimited),
             ..Status::default()

@@ -3,6 +3,7 @@
 mod builder;
 mod hits;
 mod ids;
+mod quota_groups;
 
 pub use self::builder::Planner;
 use super::Status;

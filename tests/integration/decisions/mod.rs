@@ -9,9 +9,11 @@ mod edits;
 mod json;
 mod keys;
 mod marks;
+mod quota_groups;
 mod rate_limit;
 mod shadow;
 mod slots;
+mod usage;
 
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::Code;
 

@@ -47,8 +47,10 @@ fn charge(random: &mut StdRng, key: &Key, limit: Limit) -> Charge {
         5 => (1, tokens, Taking::UpTo),
         _ => (tokens, tokens, Taking::IfAdmitted),
     };
-    let role = pick(random, &[Role::Veto, Role::Veto, Role::Quota, Role::Shadow, Role::Advisory]);
-    Charge { key: key.clone(), limit, need, take, taking, role, slot: pick(random, &[0, 0, 1, 257, u64::MAX]), rule: 0 }
+    let quota = Role::Quota(pick(random, &[0, 1, 1023]));
+    let role = pick(random, &[Role::Veto, Role::Veto, quota, quota, Role::Shadow, Role::Advisory]);
+    let slot = if role == quota { 0 } else { pick(random, &[0, 0, 1, 257, u64::MAX]) };
+    Charge { key: key.clone(), limit, need, take, taking, role, slot, rule: 0 }
 }
 
 #[test]

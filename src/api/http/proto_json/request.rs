@@ -1,12 +1,10 @@
 //! A `RateLimitRequest` from JSON: either spelling of a field, `null` for its default, and integers quoted or not.
 
-use std::fmt;
-
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
 use serde::Deserialize;
-use serde::de::{Deserializer, SeqAccess, Visitor};
 
 use super::Integer;
+use crate::api::http::capped::Capped;
 use crate::api::wire;
 use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
 use crate::rules::Entry;
@@ -96,30 +94,4 @@ fn bytes(text: &Option<String>) -> &[u8] {
 
 fn items<T, const MOST: usize>(list: &Option<Capped<T, MOST>>) -> impl Iterator<Item = &T> {
     list.iter().flat_map(|list| &list.0)
-}
-
-/// A list that keeps at most `MOST + 1` items. That is enough for the limiter to refuse it, and bounds its memory.
-struct Capped<T, const MOST: usize>(Vec<T>);
-
-impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for Capped<T, MOST> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Capped(Vec::new()))
-    }
-}
-
-impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for Capped<T, MOST> {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a list")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
-        while let Some(item) = list.next_element()? {
-            if self.0.len() <= MOST {
-                self.0.push(item);
-            }
-        }
-        Ok(self)
-    }
 }

@@ -7,7 +7,7 @@
 --            the number of limits, then for each: stamp, the shape's parameters a and b, ceiling
 --            for each key: the index at which its limit starts, or 0 for a record
 --            for each decision: deadline, number of charges, record's key (0 for none, negated to delete it), and
---            for each charge: key, mode (role + taking + 16 * slot), highest usage that has room, tokens to take
+--            for each charge: key, mode (role + taking + 16 * slot or quota group), highest usage that has room, tokens to take
 -- Reply    a MessagePack array: the time, the number of damaged keys, and for each decision LATE, or its record, or
 --          the number of charges and for each: 2 * taken + room (1 or 0), used, the two numbers of `WaitBasis`
 -- Value    stamp, used, time written, extra (see `Stored`); then for a log, a time and a slot for each token in use
@@ -139,19 +139,26 @@ while args[at] do
     reply[length] = recorded:sub(6)
   else
     reply[length] = charges
-    local admitted, shadow_passed, quota_left = true, true, nil
+    local admitted, shadow_passed, group_has_room = true, true, nil
     for i = first_charge, at - 1, 4 do
       local role, room = args[i + MODE], buckets[args[i]][USED] <= args[i + MOST_USED]
       if role > 3 then role = role % 4 end
       if role == QUOTA then
-        quota_left = quota_left or room
+        -- A quota charge has its group in place of a slot.
+        local mode = args[i + MODE]
+        local group = mode - mode % 16
+        group_has_room = group_has_room or {}
+        group_has_room[group], args[i + MODE] = room and group_has_room[group] ~= false, mode - group
       elseif not room then
         if role == VETO then admitted = false elseif role == SHADOW then shadow_passed = false end
       end
       -- A negated key tells the next loop that the charge had no room, without another table access.
       if not room then args[i] = -args[i] end
     end
-    if quota_left == false then admitted = false end
+    if group_has_room and admitted then
+      admitted = false
+      for _, room in pairs(group_has_room) do admitted = admitted or room end
+    end
 
     for i = first_charge, at - 1, 4 do
       local k, mode, take, room, slot = args[i], args[i + MODE], args[i + TAKE], 1, 0
