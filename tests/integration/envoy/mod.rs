@@ -8,6 +8,7 @@ mod kubernetes;
 mod marks;
 mod outage;
 mod production;
+mod recipes;
 mod replicas;
 
 use std::io::{BufRead, BufReader, Write};

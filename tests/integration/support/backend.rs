@@ -2,6 +2,7 @@
 //!
 //! - `x-hold: …` keeps the answer back until [`Backend::release`].
 //! - `x-reply-NAME: VALUE` puts `NAME: VALUE` in the answer.
+//! - `x-reply-status: 401` also sets the answer's status.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -75,6 +76,8 @@ async fn answer(request: Request<Incoming>, state: Arc<State>) -> Result<Respons
     }
     let chosen =
         request.headers().iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-reply-")?, value)));
-    let response = chosen.fold(Response::builder(), |response, (name, value)| response.header(name, value));
+    let status = request.headers().get("x-reply-status").map_or(&b"200"[..], |status| status.as_bytes());
+    let response =
+        chosen.fold(Response::builder().status(status), |response, (name, value)| response.header(name, value));
     Ok(response.body("backend\n".to_owned()).unwrap())
 }

@@ -1,0 +1,9 @@
+domain: api
+descriptors:
+  # One address that tries many accounts.
+  - key: masked_remote_address
+    limits: [{name: failures-by-address, rate: 20/hour, algorithm: sliding_log}]
+  # Many addresses that try one account.
+  - key: account
+    redact: true
+    limits: [{name: failures-by-account, rate: 5/15min, algorithm: sliding_log}]
