@@ -16,6 +16,7 @@
 //! | `telemetry` | Exports metrics and traces |
 //! | `fleet` | Shares heartbeats, activity and the kill switch between replicas |
 //! | `operate` | Runs an operator's actions, for the admin port and the command line |
+//! | `rehearse` | Runs test files and access logs through the limiter, on a virtual clock |
 //! | `settings` | Helps the other modules read flags and environment variables |
 //! | `process` | Watches essential tasks, and queues log lines |
 //! | `clock` | Supplies the time |
@@ -34,6 +35,7 @@ pub mod fleet;
 pub mod limiter;
 mod operate;
 mod process;
+mod rehearse;
 #[doc(hidden)]
 pub mod rules;
 #[doc(hidden)]

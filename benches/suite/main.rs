@@ -12,6 +12,7 @@ mod observers;
 mod output;
 mod overload;
 mod quotas;
+mod replay;
 mod row;
 mod rule_files;
 mod rules;
@@ -132,6 +133,7 @@ fn main() -> anyhow::Result<ExitCode> {
     }
     speed::run(&bench, "matrix", catalog::matrix(&bench.options.peers));
     rule_files::run(&bench);
+    replay::run(&bench);
     memory::run(&bench);
     scenarios::run(&bench, "faults", scenarios::catalog::faults());
     quotas::run(&bench);

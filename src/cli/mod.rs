@@ -1,6 +1,7 @@
 //! Parses the command line, and runs the command that it names.
 
 pub mod operate;
+mod rehearse;
 pub mod rules;
 pub mod table;
 
@@ -36,6 +37,8 @@ enum Command<Bench: clap::Args> {
     Serve(Box<Settings>),
     #[command(flatten)]
     Rules(Box<rules::RuleCommand>),
+    #[command(flatten)]
+    Rehearse(Box<rehearse::RehearseCommand>),
     #[command(flatten)]
     Operate(Box<operate::OperateCommand>),
     /// Send load to a rate limit service, and report throughput and latency
@@ -73,6 +76,7 @@ impl<Bench: clap::Args> Command<Bench> {
         match self {
             Command::Serve(settings) => crate::server::run(*settings).map(|()| ExitCode::SUCCESS),
             Command::Rules(command) => command.run(),
+            Command::Rehearse(command) => command.run(),
             Command::Operate(command) => command.run(),
             Command::Bench(flags) => bench(*flags),
             Command::Completions { shell } => {

@@ -37,7 +37,7 @@ pub use format::has_test_name;
 pub use live::{LiveRules, ReloadReport};
 pub use lookup::Matches;
 pub use model::json_schema;
-pub use period::UNITS;
+pub use period::{UNITS, parse as parse_period};
 pub use rewrite::{enforce_everything, remove_concurrency_limits};
 pub use rule::{RateLimit, Rule};
 pub use set::{Domain, RuleSet};

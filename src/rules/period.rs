@@ -27,7 +27,7 @@ pub(super) fn is_supported(period: Period) -> bool {
 }
 
 /// Reads `s`, `15min` or `2 hours`.
-pub(super) fn parse(text: &str) -> Result<Period, &'static str> {
+pub fn parse(text: &str) -> Result<Period, &'static str> {
     const RANGE: &str = "a period runs from 1ms to a year";
     let text = text.trim();
     let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));

@@ -1,6 +1,7 @@
 //! Changes rules before they are compiled, for `tidegate replay`.
 
-use super::key::limit_segment;
+use super::Rule;
+use super::key::{SHADOW_SUFFIX, limit_segment};
 use super::model::{Descriptor, DomainConfig, LimitItem};
 
 /// Enforces every shadow and canary rule for all tenants, as the end of their rollout will.
@@ -15,6 +16,13 @@ pub fn enforce_everything(domain: &mut DomainConfig) {
         limits.retain(|item| item.shadow_mode || !successors.contains(&bucket(item)));
         limits.iter_mut().for_each(|item| (item.shadow_mode, item.enforce) = (false, None));
     });
+}
+
+impl Rule {
+    /// The id of the enforced sibling whose place this shadow limit takes once it is enforced.
+    pub fn predecessor(&self) -> Option<&str> {
+        self.id.strip_suffix(SHADOW_SUFFIX)
+    }
 }
 
 /// Removes the `concurrent` limits, for traffic that never frees a slot.

@@ -28,7 +28,7 @@ fn documented_rules() -> Vec<(String, String)> {
                 .map(|(_, line)| line.get(indent..).unwrap_or(""))
                 .take_while(|line| line.trim() != "```");
             let block = body.collect::<Vec<_>>().join("\n");
-            if block.lines().any(|line| line.starts_with("domain:")) {
+            if block.lines().any(|line| line.starts_with("domain:")) && !block.contains("\ntests:") {
                 found.push((format!("{}:{}", page.display(), number + 1), block));
             }
         }

@@ -5,6 +5,7 @@ mod deployments;
 mod documented;
 mod layouts;
 mod recorded;
+mod rehearse;
 mod reload;
 
 use std::fs;

@@ -1,0 +1,46 @@
+//! Commands that send requests through the rules, with no running service.
+
+mod replay;
+mod report;
+mod test;
+
+use std::process::ExitCode;
+
+use crate::limiter::LimiterSettings;
+use crate::rules::RuleSettings;
+use crate::settings::BoolFlag;
+
+/// `test` and `replay`.
+#[derive(clap::Subcommand)]
+pub enum RehearseCommand {
+    /// Run test files against the rules, on a virtual clock
+    Test(test::Test),
+    /// Send an Envoy access log through the rules, and show who would be refused
+    Replay(replay::Replay),
+}
+
+impl RehearseCommand {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            RehearseCommand::Test(test) => Ok(test.run()),
+            RehearseCommand::Replay(replay) => replay.run().map(|()| ExitCode::SUCCESS),
+        }
+    }
+}
+
+// The service's settings that change what the rules mean. A doc comment here would become help text.
+#[derive(clap::Args)]
+struct ServiceSettings {
+    #[command(flatten)]
+    rules: RuleSettings,
+
+    /// Treat every `rate_limit` as `quota_mode`, as the service's setting does
+    #[arg(long, env = "QUOTA_MODE", bool_default = false)]
+    quota_mode: bool,
+}
+
+impl ServiceSettings {
+    fn limiter(&self) -> LimiterSettings {
+        LimiterSettings { quota_mode: self.quota_mode, ..LimiterSettings::default() }
+    }
+}
