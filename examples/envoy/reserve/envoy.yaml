@@ -26,7 +26,7 @@ static_resources:
                             # Refunds what the backend says it left. A refusal has no such header, so it refunds nothing.
                             - actions: *tenant
                               apply_on_stream_done: true
-                              hits_addend: {format: "%RESP(x-unused-tokens)%", is_negative_hits: true}
+                              hits_addend: {format: "%DYNAMIC_METADATA(usage:unused)%", is_negative_hits: true}
                       routes:
                         - match: {prefix: /}
                           route: {cluster: backend, timeout: 120s}
@@ -52,6 +52,13 @@ static_resources:
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: tidegate}}
+                  # Before Envoy 1.40, hits_addend cannot read a response header, so it is copied to metadata.
+                  - name: envoy.filters.http.header_to_metadata
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+                      response_rules:
+                        - header: x-unused-tokens
+                          on_header_present: {metadata_namespace: usage, key: unused, type: NUMBER}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

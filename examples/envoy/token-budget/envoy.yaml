@@ -29,7 +29,7 @@ static_resources:
                                 - *tenant
                                 - generic_key: {descriptor_key: report, descriptor_value: usage}
                               apply_on_stream_done: true
-                              hits_addend: {format: "%RESP(x-usage-tokens)%"}
+                              hits_addend: {format: "%DYNAMIC_METADATA(usage:tokens)%"}
                       routes:
                         - match: {prefix: /}
                           route: {cluster: backend, timeout: 120s}
@@ -55,6 +55,13 @@ static_resources:
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: tidegate}}
+                  # Before Envoy 1.40, hits_addend cannot read a response header, so it is copied to metadata.
+                  - name: envoy.filters.http.header_to_metadata
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+                      response_rules:
+                        - header: x-usage-tokens
+                          on_header_present: {metadata_namespace: usage, key: tokens, type: NUMBER}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
