@@ -101,7 +101,7 @@ install_kubernetes() {
 
 install_test_tools() {
     have cargo || die "cargo is not on PATH: install Rust first"
-    install_packages cc=build-essential chromium=chromium chromedriver=chromium-driver faketime=faketime \
+    install_packages cc=build-essential chromium=chromium chromedriver=chromium-driver faketime=faketime openssl=openssl \
         curl=curl python3=python3
     install_redis
     install_prometheus

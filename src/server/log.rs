@@ -59,8 +59,6 @@ pub fn start(settings: &LogSettings) -> io::Result<()> {
     // Istio's sample sets debug, at which the libraries would log every frame.
     let filter = Targets::new()
         .with_default(level.min(LevelFilter::WARN))
-        // The store logs each lost connection itself, once.
-        .with_target("fred", LevelFilter::OFF)
         .with_target("tidegate", level)
         .with_target(ALWAYS, LevelFilter::INFO);
     let lines = tracing_subscriber::fmt::layer().with_writer(|| QueuedStderr).log_internal_errors(false);

@@ -69,6 +69,7 @@ fn serve(settings: Settings) -> anyhow::Result<()> {
     let stores = Stores::from_settings(&settings.store)?;
     compat::check(environment::variables(), stores.redis().is_some())?;
     let rules = LiveRules::follow(&settings.rules, Capabilities { global_redis: stores.global_redis().is_some() })?;
+    let stores = stores.with_key_prefix(rules.current().key_prefix());
     stores.start_sweeper()?;
     let engine = Engine::new(settings.limiter.clone(), rules, stores);
     if engine.stores().redis().is_none() {
@@ -78,7 +79,9 @@ fn serve(settings: Settings) -> anyhow::Result<()> {
     let telemetry = Telemetry::start(&settings.telemetry, engine.clone(), fleet.clone())?;
     let (rules, rule_settings) = (engine.rules().clone(), settings.rules.clone());
     let has_rules = ReadinessCondition::new("rules", move || rules.readiness_problem(&rule_settings));
-    let health = HealthStatus::new(vec![has_rules]);
+    let watched = engine.clone();
+    let can_reach_redis = ReadinessCondition::new("Redis settings", move || watched.stores().misconfiguration());
+    let health = HealthStatus::new(vec![has_rules, can_reach_redis]);
     let state = Arc::new(ServerState {
         settings,
         engine,

@@ -56,6 +56,19 @@ impl Stores {
         Stores { embedded, redis: None, global_redis: None, region: None }
     }
 
+    /// Says what the buckets' keys start with. Call it before any connection is opened.
+    pub fn with_key_prefix(self, key_prefix: &str) -> Stores {
+        let [redis, global_redis] =
+            [self.redis, self.global_redis].map(|redis| redis.map(|redis| redis.with_key_prefix(key_prefix)));
+        Stores { redis, global_redis, ..self }
+    }
+
+    /// What to change, if settings have kept a Redis out of reach ever since the start.
+    pub fn misconfiguration(&self) -> Option<String> {
+        let global = || Some(format!("GLOBAL_REDIS_URL: {}", self.global_redis()?.misconfiguration()?));
+        self.redis().and_then(Redis::misconfiguration).or_else(global)
+    }
+
     /// Starts a thread that drops refilled buckets from memory, for as long as the stores live.
     pub fn start_sweeper(&self) -> std::io::Result<()> {
         let embedded = Arc::downgrade(&self.embedded);

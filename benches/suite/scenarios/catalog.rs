@@ -11,6 +11,8 @@ pub struct Scenario {
     /// How many replicas run in each region.
     pub replicas: usize,
     pub tenants: u64,
+    /// Calls a second, in place of `--rate`.
+    pub rate: Option<u64>,
     /// Whether the calls come at twice the limit, or at half of it.
     pub over_limit: bool,
     /// Extra YAML keys for the limit.
@@ -28,6 +30,8 @@ pub enum Fault {
     Disturbance,
     /// The failure policy must answer some calls.
     Outage,
+    /// Redis is distant throughout, and the failure policy should answer hardly any call.
+    Distance,
 }
 
 /// The most that a scenario may admit. In the formulas, B is the burst, r the rate, n the number of replicas, T the
@@ -72,6 +76,7 @@ const OUTAGE: Scenario = Scenario {
     fault: Fault::Outage,
     replicas: 2,
     tenants: 100,
+    rate: None,
     over_limit: true,
     limit: "",
     on_failure: "local",
@@ -91,6 +96,13 @@ pub fn faults() -> Vec<Scenario> {
         Scenario { name: "Cluster failover", setup: setup::cluster_failover, ..OUTAGE },
         Scenario { name: "one shard frozen", setup: setup::frozen_shard, ..OUTAGE },
         Scenario { name: "resharding", setup: setup::resharding, fault: Fault::Disturbance, ..OUTAGE },
+        Scenario {
+            name: "10 ms away, at 1,000 calls a second",
+            setup: setup::distant,
+            fault: Fault::Distance,
+            rate: Some(1000),
+            ..OUTAGE
+        },
     ]
 }
 

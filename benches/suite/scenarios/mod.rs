@@ -87,7 +87,8 @@ pub fn recovery_cell(recovery: Duration) -> String {
 
 fn measure(bench: &Bench, scenario: &Scenario, previous: Option<Figures>) -> anyhow::Result<(Vec<String>, Figures)> {
     let (mut setup, phase) = ((scenario.setup)(), bench.options.seconds * 2);
-    let offered = bench.options.rate / scenario.tenants;
+    let rate = scenario.rate.unwrap_or(bench.options.rate);
+    let offered = rate / scenario.tenants;
     let limit = if scenario.over_limit { offered / 2 } else { offered * 2 };
     let node =
         format!("key: tenant, on_failure: {}, limits: [{{rate: {limit}/s, {}}}]", scenario.on_failure, scenario.limit);
@@ -100,7 +101,7 @@ fn measure(bench: &Bench, scenario: &Scenario, previous: Option<Figures>) -> any
             (workload.traffic.tenants, workload.traffic.descriptors) =
                 (scenario.tenants, load::descriptors([load::TENANT]));
             workload.timeout = if scenario.fault == Fault::None { workload.timeout } else { ENVOY_TIMEOUT };
-            load::open_loop(workload, bench.options.rate / services.len() as u64)
+            load::open_loop(workload, rate / services.len() as u64)
         }))
     };
 
@@ -109,7 +110,7 @@ fn measure(bench: &Bench, scenario: &Scenario, previous: Option<Figures>) -> any
     let (warm_up, ()) = load::run_during(&workloads(), || thread::sleep(phase))?;
     let before = totals(&services);
     let (reports, outage) = load::run_during(&workloads(), || {
-        if scenario.fault == Fault::None {
+        if matches!(scenario.fault, Fault::None | Fault::Distance) {
             thread::sleep(phase * 2);
             return Ok(None);
         }
@@ -154,10 +155,15 @@ fn measure(bench: &Bench, scenario: &Scenario, previous: Option<Figures>) -> any
         None => {}
     }
     let late_percent = 100.0 * late / calls;
+    let mut policy = with_commas(by_policy);
+    if scenario.fault == Fault::Distance {
+        let percent = 100.0 * by_policy / calls;
+        policy = judged(format!("{policy}, {percent:.2}%"), "under 1", percent < 1.0);
+    }
     let cells = vec![
         with_commas(calls),
         outage.map(|_| judged(format!("{late_percent:.3}%"), "under 0.01", late_percent < 0.01)).unwrap_or_default(),
-        with_commas(by_policy),
+        policy,
         outage.map(|(_, recovery)| recovery_cell(recovery)).unwrap_or_default(),
         p99,
         decisions,

@@ -7,6 +7,7 @@ use crate::service::Settings;
 use crate::support::{RedisCluster, RedisSentinel, RedisServer, TcpProxy, eventually, free_port};
 
 const CROSS_REGION_ROUND_TRIP: Duration = Duration::from_millis(80);
+const DISTANT_ROUND_TRIP: Duration = Duration::from_millis(10);
 
 /// A running Redis deployment and its fault.
 pub struct RedisSetup {
@@ -82,6 +83,12 @@ impl ProxiedRedis {
 pub fn network(begin: fn(&TcpProxy)) -> RedisSetup {
     let proxied = ProxiedRedis::start(Vec::new());
     one_region(proxied.proxy.url(), proxied.fault(begin))
+}
+
+pub fn distant() -> RedisSetup {
+    let proxied = ProxiedRedis::start(Vec::new());
+    proxied.proxy.delay(DISTANT_ROUND_TRIP);
+    one_region(proxied.proxy.url(), proxied.fault(|_| {}))
 }
 
 /// Starts three regional Redis servers, and a global one with 80 ms of latency. The fault cuts off the global one.

@@ -118,6 +118,7 @@ impl AdminClient {
         let rules = RuleSet::load(&self.rules, Capabilities { global_redis: stores.global_redis().is_some() })
             .context("working straight against Redis needs the service's rule files (--rules)")?;
         let rules = LiveRules::fixed(rules);
+        let stores = stores.with_key_prefix(rules.current().key_prefix());
         let engine = Engine::new(LimiterSettings { store_timeout, ..self.limiter.clone() }, rules, stores);
         let limiter = Limiter::new(engine.clone(), Vec::new(), None);
         let operator = Operator::new(engine.rules().clone(), engine.stores(), Fleet::new(engine.clone()), limiter);

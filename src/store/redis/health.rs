@@ -35,6 +35,17 @@ pub struct NodeReport {
 pub struct HealthRegistry {
     nodes: Mutex<BTreeMap<String, Weak<NodeHealth>>>,
     stale_topology_log: Mutex<Throttle>,
+    contact: Mutex<Contact>,
+}
+
+/// Whether this process has ever got through to Redis.
+#[derive(Default)]
+enum Contact {
+    #[default]
+    NotYet,
+    /// Settings have kept it from doing so. That stays true if Redis goes down afterwards.
+    Misconfigured(String),
+    Made,
 }
 
 impl HealthRegistry {
@@ -46,6 +57,22 @@ impl HealthRegistry {
             nodes.insert(address, Arc::downgrade(&health));
             health
         })
+    }
+
+    /// A node has passed its handshake.
+    pub fn note_reached(&self) {
+        *self.contact.lock() = Contact::Made;
+    }
+
+    pub fn note_failure(&self, failure: &RedisError) {
+        let mut contact = self.contact.lock();
+        if let (RedisError::Misconfigured(advice, _), false) = (failure, matches!(*contact, Contact::Made)) {
+            *contact = Contact::Misconfigured(advice.clone());
+        }
+    }
+
+    pub fn misconfiguration(&self) -> Option<String> {
+        if let Contact::Misconfigured(advice) = &*self.contact.lock() { Some(advice.clone()) } else { None }
     }
 
     pub fn note_stale_topology(&self, failure: &RedisError) {
@@ -102,8 +129,8 @@ impl Throttle {
 }
 
 impl NodeHealth {
-    pub fn count_pipeline(&self, scripts: usize, decisions: usize) {
-        self.scripts.fetch_add(scripts as u64, Relaxed);
+    pub fn count_script(&self, decisions: usize) {
+        self.scripts.fetch_add(1, Relaxed);
         self.decisions.fetch_add(decisions as u64, Relaxed);
     }
 
@@ -199,7 +226,9 @@ impl Outage {
     /// The cause may change, as when a server that was down comes back with another password.
     pub fn update(&self, failure: &RedisError) {
         let (mut state, error) = (self.health.state.lock(), failure.to_string());
-        if state.last_error.as_ref() != Some(&error) && matches!(failure, RedisError::Reply(_)) {
+        if state.last_error.as_ref() != Some(&error)
+            && matches!(failure, RedisError::Reply(_) | RedisError::Misconfigured(..))
+        {
             warn!(node = self.health.address, error, "Redis is still unavailable");
         }
         state.last_error = Some(error);

@@ -21,7 +21,7 @@ use self::health::HealthRegistry;
 pub use self::health::NodeReport;
 pub use self::node::PendingDecision;
 use self::node::ThreadContext;
-pub use self::protocol::Value;
+pub use self::protocol::{CommandError, Value};
 use self::routing::Router;
 use self::settings::Deployment;
 pub use self::settings::RedisSettings;
@@ -32,6 +32,7 @@ use crate::bucket::{Decision, Key};
 #[derive(Clone)]
 pub struct Redis {
     deployment: Arc<Deployment>,
+    key_prefix: Arc<str>,
     registry: Arc<HealthRegistry>,
 }
 
@@ -47,14 +48,23 @@ impl Redis {
     }
 
     fn new(deployment: Deployment) -> Redis {
-        Redis { deployment: Arc::new(deployment), registry: Arc::default() }
+        Redis { deployment: Arc::new(deployment), key_prefix: "rl:".into(), registry: Arc::default() }
+    }
+
+    /// Sets what the keys start with, if that is not `rl:`. A new connection checks that it may use such keys.
+    pub fn with_key_prefix(self, key_prefix: &str) -> Redis {
+        Redis { key_prefix: key_prefix.into(), ..self }
     }
 
     /// Opens this thread's connections in the background. Call it inside a local runtime.
     pub fn connect(&self, observer: Option<ScriptObserver>) -> RedisStore {
-        RedisStore {
-            router: routing::start(ThreadContext::start(self.deployment.clone(), self.registry.clone(), observer)),
-        }
+        let Redis { deployment, key_prefix, registry } = self.clone();
+        RedisStore { router: routing::start(ThreadContext::start(deployment, key_prefix, registry, observer)) }
+    }
+
+    /// What to change, if settings have kept this process from reaching Redis ever since it started.
+    pub fn misconfiguration(&self) -> Option<String> {
+        self.registry.misconfiguration()
     }
 
     pub fn nodes(&self) -> Vec<NodeReport> {
@@ -86,6 +96,17 @@ impl RedisStore {
 
     /// Runs a command (name first) on the node that owns `key`, off the request path.
     pub async fn command(&self, key: &Key, command: Vec<Bytes>, timeout: Duration) -> Result<Value, StoreError> {
-        tokio::time::timeout(timeout, self.router.command(key, &command)).await.unwrap_or(Err(StoreError::Timeout))
+        Ok(self.try_command(key, command, timeout).await?)
+    }
+
+    /// Like [`Self::command`], but it says whether an ACL refused. No error reply opens a breaker or is logged.
+    pub async fn try_command(&self, key: &Key, command: Vec<Bytes>, timeout: Duration) -> Result<Value, CommandError> {
+        let reply = tokio::time::timeout(timeout, self.router.command(key, &command)).await;
+        reply.unwrap_or(Err(StoreError::Timeout.into()))
+    }
+
+    /// A key for each primary, to route a command such as `SCAN` by. `None` if they are unknown, as behind a proxy.
+    pub fn primaries(&self) -> Option<Vec<Key>> {
+        self.router.primaries()
     }
 }

@@ -14,10 +14,11 @@ use crate::support::{PATIENCE, RedisServer, TcpProxy, eventually};
 fn decisions_that_wait_together_share_scripts_and_keep_their_order() {
     let server = RedisServer::start();
     let store = Store::connect(&server.url());
+    let before = server.calls("evalsha");
     let decisions = (0..640).map(|number| take(&["rl:{all}", &tenant(number)], 1)).collect();
     let counts: Vec<_> = store.decide_all(decisions).iter().map(used).collect();
     assert_eq!(counts, (1..=640).map(Ok).collect::<Vec<_>>());
-    assert_eq!(server.calls("evalsha"), 10);
+    assert_eq!(server.calls("evalsha") - before, 10);
     eventually("the report counts them", || (store.node().scripts, store.node().decisions) == (10, 640));
 }
 
@@ -28,7 +29,7 @@ fn large_decisions_get_scripts_of_their_own() {
     let keys: Vec<String> = (0..2000).map(tenant).collect();
     let large = take(&keys.iter().map(String::as_str).collect::<Vec<_>>(), 1);
     let counts: Vec<_> = store.decide_all(vec![large; 3]).iter().map(used).collect();
-    assert_eq!((counts, server.calls("evalsha")), (vec![Ok(1), Ok(2), Ok(3)], 3));
+    assert_eq!((counts, store.node().scripts), (vec![Ok(1), Ok(2), Ok(3)], 3));
 }
 
 #[test]
@@ -63,7 +64,7 @@ fn an_expired_decision_is_dropped_unsent() {
     let server = RedisServer::start();
     let store = Store::connect(&server.url());
     assert_eq!(store.hit_within("key", Duration::ZERO), Err(StoreError::Timeout));
-    assert_eq!((store.hit("key"), server.calls("evalsha")), (Ok(1), 1));
+    assert_eq!((store.hit("key"), store.node().scripts), (Ok(1), 1));
 }
 
 #[test]
@@ -86,6 +87,38 @@ fn short_deadlines_open_no_breaker_and_charge_nothing() {
         assert_eq!(store.hit_within("key", BRIEF / 4), Err(StoreError::Timeout));
     }
     assert_eq!((store.hit("key"), store.node().last_error, proxy.connections()), (Ok(1), None, 1));
+}
+
+#[test]
+fn a_distant_redis_decides_every_call_that_has_time_for_one_round_trip() {
+    const ROUND_TRIP: Duration = Duration::from_millis(1500);
+    let server = RedisServer::start();
+    let proxy = TcpProxy::start(server.port());
+    let store = Store::connect(&proxy.url());
+    proxy.delay(ROUND_TRIP);
+    let call = |_| {
+        std::thread::sleep(ROUND_TRIP / 40);
+        store.queue(vec![take(&["key"], 1)], ROUND_TRIP * 7 / 4)
+    };
+    let answers: Vec<_> = (0..60).map(call).collect();
+    let counts: Vec<_> = answers.into_iter().map(|answer| used(&answer.wait()[0])).collect();
+    assert_eq!(counts, (1..=60).map(Ok).collect::<Vec<_>>());
+}
+
+#[test]
+fn msetex_is_used_if_the_server_has_it_and_the_user_may_run_it() {
+    let server = RedisServer::start();
+    let has_msetex = server.try_command(&["MSETEX", "1", "key", "", "XX"]).is_ok();
+    server.command(&["ACL", "SETUSER", "old", "on", ">pw", "~*", "+@scripting", "+time", "+mget", "+psetex"]);
+    server.command(&["ACL", "SETUSER", "old", "+setrange", "+pexpire", "+client"]);
+    for (first, login, is_used) in [(0, "", has_msetex), (64, "old:pw@", false)] {
+        let store = Store::connect(&format!("redis://{login}{}", server.address()));
+        let before = server.calls("psetex");
+        let answers = store.decide_all((first..first + 64).map(|number| take(&[&tenant(number)], 1)).collect());
+        assert!(answers.iter().all(|answer| used(answer) == Ok(1)));
+        assert_eq!(server.calls("psetex") - before < 64, is_used);
+        assert_eq!(server.keys("rl:*").len(), first + 64);
+    }
 }
 
 #[test]
@@ -120,6 +153,7 @@ fn commands_run_in_the_chosen_database_over_a_unix_socket() {
     server.command(&["PING"]);
     let store = Store::connect(&format!("unix://{}?db=3", socket.display()));
     assert_eq!(store.command("key", &["INCR", "key"]), Ok(Value::Integer(1)));
+    assert_eq!(store.command("key", &[]), Err(StoreError::ErrorReply));
     assert_eq!(store.command("key", &["LPOP", "key"]), Err(StoreError::ErrorReply));
     assert_eq!(
         store.command("key", &["MGET", "key", "no"]),

@@ -35,10 +35,8 @@ fn every_shard_is_used_however_the_cluster_is_named() {
     }
     assert!(cluster.nodes.iter().all(|node| !node.keys("*tenant*").is_empty()));
 
-    let scripts = || cluster.nodes.iter().map(|node| node.calls("evalsha")).sum::<u64>();
-    let before = scripts();
-    assert_exact(&stores[0], &tenants[..6], 25, 10);
-    assert_eq!(scripts() - before, 6, "one script for each slot");
+    let primaries = stores[0].run(async |store| store.primaries()).unwrap();
+    assert_eq!(BTreeSet::from_iter(primaries.iter().map(|key| cluster.owner(&key.to_string()))), [0, 1, 2].into());
     assert_eq!(stores[0].decide_all(vec![take(&[&tenant(0), &tenant(1)], 1)]), [Err(StoreError::Unreachable)]);
 }
 
@@ -113,4 +111,22 @@ fn a_plain_server_given_as_a_cluster_is_named() {
     let store = Store::with_flags(&["--redis-type=cluster", "--redis-url", &server.address()]);
     store.wait_until_open("cluster support disabled");
     assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
+}
+
+#[test]
+fn a_node_that_announces_no_host_name_is_reached_by_its_address() {
+    let cluster = RedisCluster::start_with(2, &["--cluster-preferred-endpoint-type", "hostname"]);
+    // Only the second node listens at the seed's host, so that host cannot stand in for the first node's.
+    cluster.nodes[1].command(&["CONFIG", "SET", "bind", "127.0.0.1 127.0.0.2"]);
+    cluster.nodes[1].command(&["CONFIG", "SET", "protected-mode", "no"]);
+    let store = Store::connect(&format!("redis-cluster://127.0.0.2:{}", cluster.nodes[1].port()));
+    let tenants: Vec<usize> = (0..24).collect();
+    assert_exact(&store, &tenants, 0, 2);
+
+    let (slot, from) = (cluster.slot(&tenant(0)), cluster.owner(&tenant(0)));
+    cluster.begin_migration(slot, from, 1 - from);
+    cluster.migrate_keys(slot, from, 1 - from, 10);
+    assert_exact(&store, &tenants, 2, 2);
+    cluster.finish_migration(slot, from, 1 - from);
+    assert_exact(&store, &tenants, 4, 2);
 }

@@ -52,9 +52,10 @@ fn a_late_reply_gives_the_outcome_and_a_lost_one_gives_none() {
     assert!(matches!(&late.wait()[..], [Fate::Applied(outcome)] if outcome.readings[0].used == 1));
 
     store.wait_until_closed();
+    let before = server.calls("evalsha");
     proxy.lose_replies();
     let lost = fail(&store, 1, BRIEF, ApplyBy::AnyTime);
-    eventually("the script has run", || server.calls("evalsha") == 2);
+    eventually("the script has run", || server.calls("evalsha") > before);
     proxy.cut();
     assert_eq!(lost.wait(), [Fate::Unknown]);
 }

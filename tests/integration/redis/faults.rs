@@ -91,12 +91,19 @@ fn assert_stays_open(store: &Store, server: &RedisServer, cause: &str) {
     assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
     store.wait_until_open(cause);
     let refusals = || server.info(&format!("errorstat_{cause}")).map_or(0, |count| count[6..].parse().unwrap());
-    let (scripts, before): (_, u32) = (server.info("cmdstat_evalsha"), refusals());
+    // Each handshake tries `EVALSHA` with a digest that no script has.
+    let scripts = || {
+        let info = server.command(&["INFO", "everything"]).text();
+        let count =
+            |field| info.split_once(field).unwrap().1.split([',', '\r']).next().unwrap().parse::<u32>().unwrap();
+        count("cmdstat_evalsha:calls=") - count("errorstat_NOSCRIPT:count=")
+    };
+    let (sent, before): (_, u32) = (scripts(), refusals());
     eventually("the probe has failed again", || {
         assert_eq!(store.hit("key"), Err(StoreError::ErrorReply));
-        refusals() > before + 2
+        refusals() > before + 8
     });
-    assert_eq!(server.info("cmdstat_evalsha"), scripts);
+    assert_eq!(scripts(), sent);
 }
 
 #[test]

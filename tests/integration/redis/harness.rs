@@ -124,6 +124,12 @@ impl Store {
     }
 
     #[track_caller]
+    pub fn wait_until_misconfigured(&self, advice: &str) {
+        let given = eventually_some("settings are blamed", || self.redis.misconfiguration());
+        assert!(given.contains(advice), "{given}");
+    }
+
+    #[track_caller]
     pub fn wait_until_closed(&self) {
         eventually("every breaker is closed", || self.open_breakers().is_empty());
     }

@@ -52,3 +52,14 @@ fn it_does_without_the_sentinels_once_it_knows_the_primary() {
     set.sentinels[0].kill();
     assert_eq!((store.hit("key"), store.open_breakers()), (Ok(1), vec![]));
 }
+
+#[test]
+fn a_password_in_a_sentinels_own_url_goes_to_whoever_asks_for_it() {
+    for (data, sentinel, flag) in [(None, Some("pw"), ""), (Some("other"), Some("pw"), "other"), (Some("pw"), None, "")]
+    {
+        let set = RedisSentinel::start_with(1, data, sentinel);
+        let url = format!("{},redis://:pw@{}", RedisSentinel::NAME, set.sentinels[0].address());
+        let store = Store::with_flags(&["--redis-type=sentinel", "--redis-url", &url, "--redis-auth", flag]);
+        assert_eq!(store.hit("key"), Ok(1), "{data:?} {sentinel:?}");
+    }
+}

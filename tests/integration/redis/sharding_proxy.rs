@@ -4,7 +4,7 @@ use tidegate::store::StoreError;
 use tidegate::store::redis::Redis;
 
 use super::harness::{Store, assert_exact, tenant};
-use crate::support::{Envoy, RedisServer, TcpProxy};
+use crate::support::{Envoy, RedisCluster, RedisServer, TcpProxy};
 
 const CONFIG: &str = "
 static_resources:
@@ -63,4 +63,26 @@ fn an_address_is_identified_anew_on_each_connection() {
     store.wait_until_closed();
     assert_exact(&store, &(0..40).collect::<Vec<_>>(), 0, 5);
     assert_eq!(shards.iter().map(|shard| shard.keys("*").len()).sum::<usize>(), 40);
+}
+
+#[test]
+fn a_proxy_that_holds_a_clusters_password_is_not_bypassed() {
+    const CLUSTER: &str = "
+      name: shards
+      lb_policy: CLUSTER_PROVIDED
+      cluster_type: {name: envoy.clusters.redis}
+      typed_extension_protocol_options:
+        envoy.filters.network.redis_proxy:
+          '@type': type.googleapis.com/envoy.extensions.filters.network.redis_proxy.v3.RedisProtocolOptions
+          auth_password: {inline_string: pw}
+      load_assignment:
+        cluster_name: shards
+        endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: PORT}}}}]}]";
+    let cluster = RedisCluster::start_with(2, &["--requirepass", "pw"]);
+    let shards = CLUSTER.replace("PORT", &cluster.nodes[0].port().to_string());
+    let envoy = Envoy::with_config(&CONFIG.replace(" {name: shards, lb_policy: MAGLEV}", &shards)).start();
+    let store = Store::connect(&envoy.address().to_string());
+    assert_exact(&store, &Vec::from_iter(0..40), 0, 3);
+    assert_eq!((store.node().address, store.run(async |store| store.primaries())), (envoy.address().to_string(), None));
+    assert!(cluster.nodes.iter().all(|node| !node.keys("*tenant*").is_empty()));
 }

@@ -77,9 +77,10 @@ fn a_decision_past_its_deadline_does_nothing() {
 fn a_refusal_writes_nothing() {
     let twins = Twins::new(false);
     twins.charge(&charge(TokenBucket, 10), START);
+    let writes = twins.server.calls("psetex");
 
     assert!(!twins.charge(&charge(TokenBucket, 1), START + SECOND).had_room);
-    assert_eq!(twins.server.calls("psetex"), 1);
+    assert_eq!(twins.server.calls("psetex"), writes);
 }
 
 #[test]

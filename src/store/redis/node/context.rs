@@ -7,6 +7,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::waiters::Waiters;
+use crate::process::essential;
 use crate::store::ScriptObserver;
 use crate::store::redis::health::HealthRegistry;
 use crate::store::redis::settings::Deployment;
@@ -14,6 +15,8 @@ use crate::store::redis::settings::Deployment;
 /// The settings, waiting callers and signals of one thread's connections to one deployment.
 pub struct ThreadContext {
     pub deployment: Arc<Deployment>,
+    /// What every key starts with.
+    pub key_prefix: Arc<str>,
     pub registry: Arc<HealthRegistry>,
     pub observer: Option<ScriptObserver>,
     pub waiters: Rc<Waiters>,
@@ -29,13 +32,17 @@ impl ThreadContext {
     /// Also starts the task that times callers out.
     pub fn start(
         deployment: Arc<Deployment>,
+        key_prefix: Arc<str>,
         registry: Arc<HealthRegistry>,
         observer: Option<ScriptObserver>,
     ) -> Rc<Self> {
         let (waiters, changed, refresh_topology, stopped) = Default::default();
-        let context = Rc::new(Self { deployment, registry, observer, waiters, changed, refresh_topology, stopped });
+        let context =
+            Rc::new(Self { deployment, key_prefix, registry, observer, waiters, changed, refresh_topology, stopped });
         let this = context.clone();
-        tokio::task::spawn_local(async move { this.stopped.run_until_cancelled(this.waiters.expire_on_time()).await });
+        essential::spawn_local("the timer for calls to Redis", async move {
+            this.stopped.run_until_cancelled(this.waiters.expire_on_time()).await
+        });
         context
     }
 }

@@ -10,6 +10,7 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use crate::bucket::{Charge, Reading, Shape};
+use crate::store::redis::protocol::Command;
 use crate::store::redis::script::expiry_millis;
 
 /// A key that lives longer is likely to be written again.
@@ -18,9 +19,13 @@ const LONGEST_MILLIS: u64 = 2000;
 const MAX_KEYS: usize = 65_536;
 /// Fewer keys are not worth a command, and more would stall Redis. The maximum exceeds what one script can create.
 const KEYS_PER_COMMAND: std::ops::Range<usize> = 48..1024;
+/// A cluster node refuses a command with keys of several slots. A key whose slot has moved is skipped.
+const LOOKUP_SCRIPT: &str = "local pcall = redis.pcall for i = 1, #ARGV do pcall('EXISTS', ARGV[i]) end";
 
 /// Remembers recently written keys until they have expired and can be looked up.
 pub struct KeyExpirer {
+    /// Starts the command that looks keys up.
+    lookup: fn() -> Command,
     epoch: Instant,
     /// Keys by the millisecond, counted from `epoch`, at which they will have expired.
     expiring: BTreeMap<u64, Vec<Bytes>>,
@@ -29,8 +34,17 @@ pub struct KeyExpirer {
 }
 
 impl KeyExpirer {
-    pub fn new() -> KeyExpirer {
-        KeyExpirer { epoch: Instant::now(), expiring: BTreeMap::new(), expired: Vec::new(), held: 0 }
+    pub fn for_plain_server() -> KeyExpirer {
+        KeyExpirer::new(|| Command::new("EXISTS"))
+    }
+
+    /// The node must allow scripts across slots.
+    pub fn for_cluster_node() -> KeyExpirer {
+        KeyExpirer::new(|| Command::script("EVAL", LOOKUP_SCRIPT, 0))
+    }
+
+    fn new(lookup: fn() -> Command) -> KeyExpirer {
+        KeyExpirer { lookup, epoch: Instant::now(), expiring: BTreeMap::new(), expired: Vec::new(), held: 0 }
     }
 
     /// Remembers the token buckets that a script has just created, which were full before their charge.
@@ -46,8 +60,12 @@ impl KeyExpirer {
         }
     }
 
-    /// The next keys to look up.
-    pub fn expired(&mut self, now: Instant) -> Option<Vec<Bytes>> {
+    /// The command that looks up the next expired keys, if enough have gathered.
+    pub fn next_lookup(&mut self, now: Instant) -> Option<Command> {
+        self.expired(now).map(|keys| (self.lookup)().args(keys))
+    }
+
+    fn expired(&mut self, now: Instant) -> Option<Vec<Bytes>> {
         let now = self.millis(now);
         while let Some(mut due) = self.expiring.first_entry().filter(|due| *due.key() <= now) {
             self.expired.append(due.get_mut());
@@ -80,7 +98,7 @@ mod tests {
 
     #[test]
     fn short_lived_keys_come_up_once_expired_and_a_few_at_a_time() {
-        let (mut expirer, now) = (KeyExpirer::new(), Instant::now());
+        let (mut expirer, now) = (KeyExpirer::for_plain_server(), Instant::now());
         note(&mut expirer, 1200, 1000, now);
         note(&mut expirer, 400, 1, now);
         let mut count_at = |millis| expirer.expired(now + Duration::from_millis(millis)).map(|keys| keys.len());
@@ -89,7 +107,7 @@ mod tests {
 
     #[test]
     fn it_holds_a_bounded_number_of_keys() {
-        let (mut expirer, now) = (KeyExpirer::new(), Instant::now());
+        let (mut expirer, now) = (KeyExpirer::for_plain_server(), Instant::now());
         note(&mut expirer, MAX_KEYS + 1000, 1000, now);
         assert_eq!(std::iter::from_fn(|| expirer.expired(now + Duration::from_secs(1))).flatten().count(), MAX_KEYS);
     }

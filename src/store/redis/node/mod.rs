@@ -2,11 +2,13 @@
 
 mod context;
 mod expirer;
-mod pipeline;
 mod queue;
+mod scripts;
+mod session;
 mod state;
 mod supervisor;
 mod waiters;
+mod window;
 
 pub use context::ThreadContext;
 pub use queue::{Job, Queue, keys_of};

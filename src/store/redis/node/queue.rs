@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::waiters::Responder;
+use super::window::QueuedDeadlines;
 use crate::bucket::{Decision, Key};
 use crate::store::{ApplyBy, Deadline, StoreError};
 
@@ -19,6 +20,8 @@ pub struct Job {
     pub partition: u64,
     /// How many times Redis has redirected it without running it.
     pub redirects: u8,
+    /// Its script must cover its slot alone, because the slot may be moving or may have moved.
+    pub own_slot: bool,
     /// It must be preceded by `ASKING`, because its slot is migrating and it got an `ASK` reply.
     pub asking: bool,
     /// It is sent alone after `TRYAGAIN`: a migrating slot accepts several keys only if one node has them all.
@@ -35,14 +38,11 @@ impl Job {
             responder,
             partition: 0,
             redirects: 0,
+            own_slot: false,
             asking: false,
             alone: false,
             with_source: false,
         }
-    }
-
-    pub fn first_key(&self) -> Option<&Key> {
-        keys_of(&self.decision).next()
     }
 
     /// Whether the job is worth sending if its reply would come at `then`.
@@ -67,6 +67,8 @@ pub fn keys_of(decision: &Decision) -> impl Iterator<Item = &Key> {
 pub struct Queue {
     jobs: VecDeque<Job>,
     charges: usize,
+    /// The earliest deadline of the oldest job and of those that have come since it became the oldest.
+    earliest: Option<Instant>,
 }
 
 impl Queue {
@@ -76,6 +78,11 @@ impl Queue {
 
     pub fn is_empty(&self) -> bool {
         self.jobs.is_empty()
+    }
+
+    /// `None` if the queue is empty.
+    pub fn deadlines(&self) -> Option<QueuedDeadlines> {
+        Some(QueuedDeadlines { earliest: self.earliest?, of_newest: self.jobs.back()?.deadline.wait_until })
     }
 
     /// A full queue first drops its expired jobs. If it is still full, the caller gets `QueueFull`.
@@ -89,11 +96,15 @@ impl Queue {
             }
         }
         self.charges += job.weight();
+        self.earliest = self.earliest.into_iter().chain([job.deadline.wait_until]).min();
         self.jobs.push_back(job);
     }
 
     pub fn pop(&mut self) -> Option<Job> {
-        self.jobs.pop_front().inspect(|job| self.charges -= job.weight())
+        let job = self.jobs.pop_front()?;
+        self.charges -= job.weight();
+        self.earliest = self.jobs.front().map(|oldest| oldest.deadline.wait_until);
+        Some(job)
     }
 
     pub fn take_all(&mut self) -> VecDeque<Job> {

@@ -1,10 +1,9 @@
 //! Holds a node's queue and circuit breaker.
 
 use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::Instant;
 
 use tokio_util::sync::CancellationToken;
@@ -14,13 +13,15 @@ use super::queue::{Job, Queue};
 use crate::bucket::Key;
 use crate::store::StoreError;
 use crate::store::redis::health::{NodeHealth, Outage};
-use crate::store::redis::protocol::{Connection, Redirect, RedisError, Topology};
+use crate::store::redis::protocol::{Connection, Redirect, RedisError, ServerKind, Topology};
 use crate::store::redis::settings::Address;
 
 /// What a node reports to the router that started it.
 pub trait NodeOwner {
-    /// Whether redirects are followed. Outside a cluster they are errors.
-    fn is_cluster(&self) -> bool;
+    /// What kind of server the nodes are, as far as is known.
+    fn server_kind(&self) -> ServerKind;
+    /// A few probe keys that this node should hold. In a cluster they are in different slots.
+    fn probe_keys(&self, node: &Node) -> Vec<Key>;
     /// The handshake has found out what kind of server the configured address is.
     fn identified(self: Rc<Self>, topology: &Topology);
     /// Redis refused to start the script that held these jobs, so they can safely be sent again.
@@ -39,10 +40,8 @@ pub struct Node {
     /// When the topology or a redirect last mentioned this node.
     pub last_seen: Cell<Instant>,
     breaker: RefCell<Breaker>,
-    idle_pipelines: Cell<Option<Waker>>,
+    sender: Cell<Option<Waker>>,
     reported_length: Cell<usize>,
-    /// The key of a recently failed decision. The write probe uses its slot and prefix, which the ACL is sure to allow.
-    failed_key: Cell<Option<Key>>,
 }
 
 /// A node's circuit breaker. While it is open, decisions fail at once.
@@ -64,45 +63,32 @@ impl Node {
             retired: context.stopped.child_token(),
             last_seen: Cell::new(Instant::now()),
             breaker: RefCell::new(Breaker::Untried),
-            idle_pipelines: Cell::new(None),
+            sender: Cell::new(None),
             reported_length: Cell::new(0),
-            failed_key: Cell::new(None),
             context,
         }
     }
 
     pub fn submit(&self, job: Job) {
         if let Breaker::Open(error, _) = *self.breaker.borrow() {
-            return self.refuse(job, error);
+            return job.responder.not_applied(error);
         }
         self.queue.borrow_mut().push(job);
-        if let Some(waker) = self.idle_pipelines.take() {
+        self.wake_sender();
+    }
+
+    /// Registers the task that sends the queued jobs, for the next `wake_sender`.
+    pub(super) fn wake_for_work(&self, waker: &Waker) {
+        self.sender.set(Some(waker.clone()));
+    }
+
+    /// Wakes that task if there is something to send.
+    pub(super) fn wake_sender(&self) {
+        if !self.queue.borrow().is_empty()
+            && let Some(waker) = self.sender.take()
+        {
             waker.wake();
         }
-    }
-
-    pub(super) fn refuse(&self, job: Job, error: StoreError) {
-        self.failed_key.set(self.failed_key.take().or_else(|| job.first_key().map(Key::detached)));
-        job.responder.not_applied(error);
-    }
-
-    pub(super) fn take_failed_key(&self) -> Option<Key> {
-        self.failed_key.take()
-    }
-
-    /// Waits for a queued job and returns `true`, or returns `false` if `ended` says that the session is over.
-    pub(super) async fn has_work(&self, ended: impl Fn() -> bool) -> bool {
-        poll_fn(|context| {
-            if ended() {
-                return Poll::Ready(false);
-            }
-            if self.queue.borrow().is_empty() {
-                self.idle_pipelines.set(Some(context.waker().clone()));
-                return Poll::Pending;
-            }
-            Poll::Ready(true)
-        })
-        .await
     }
 
     /// `None` before the first attempt to connect has ended.
@@ -129,13 +115,14 @@ impl Node {
         if self.retired.is_cancelled() {
             return;
         }
+        self.context.registry.note_failure(failure);
         if let Breaker::Open(error, outage) = &mut *self.breaker.borrow_mut() {
             *error = failure.store_error();
             return outage.update(failure);
         }
         self.breaker.replace(Breaker::Open(failure.store_error(), Outage::begin(self.health.clone(), failure)));
         for job in self.queue.borrow_mut().take_all() {
-            self.refuse(job, failure.store_error());
+            job.responder.not_applied(failure.store_error());
         }
         self.report_queue();
         self.context.refresh_topology.notify_one();

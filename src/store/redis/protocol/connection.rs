@@ -1,238 +1,153 @@
-//! Sends commands over one connection to one server. This is the only file that uses fred.
+//! Pipelines commands over one connection to one server.
 //!
-//! fred is used as a plain client that never reconnects and never sends a command again. Its cluster client can hand
-//! callers each other's replies, and its reconnection replays commands, which would charge twice.
+//! A connection never reconnects and never sends a command again, since that could charge twice. Commands that are
+//! queued together leave in one write.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
-use fred::clients::Client;
-use fred::error::{Error, ErrorKind};
-use fred::interfaces::ClientLike;
-use fred::types::config::{Config, ConnectionConfig, ServerConfig, TcpConfig};
-use fred::types::{ClusterHash, ConnectHandle, CustomCommand, Resp3Frame};
-pub use fred::util::redis_keyslot as slot_of;
+use futures_util::StreamExt;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinHandle;
+use tokio_util::codec::FramedRead;
 
 use super::error::RedisError;
-use crate::store::redis::settings::{Address, Deployment, Login};
+use super::resp::{Command, ReplyDecoder, Value};
+use crate::process::essential;
 
-/// The timeout for connecting, and for each step of the handshake or of topology discovery.
+/// The timeout for connecting, for each step of the handshake, and for a query of the topology.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(3);
+/// The write buffer shrinks to this after a burst.
+const KEPT_BYTES: usize = 256 << 10;
 
-/// A RESP reply other than an error.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Value {
-    Nil,
-    Integer(i64),
-    Bytes(Bytes),
-    Array(Vec<Value>),
-}
+type ReplyHandler = Box<dyn FnOnce(Result<Value, RedisError>)>;
 
-impl Value {
-    pub(super) fn text(&self) -> Option<&str> {
-        let Self::Bytes(bytes) = self else { return None };
-        str::from_utf8(bytes).ok()
-    }
-
-    /// An integer, whether it was sent as one or as text.
-    pub(super) fn number<N: TryFrom<i64>>(&self) -> Option<N> {
-        let number = if let Self::Integer(number) = self { *number } else { self.text()?.parse().ok()? };
-        number.try_into().ok()
-    }
-
-    pub(crate) fn items(&self) -> &[Value] {
-        if let Self::Array(items) = self { items } else { &[] }
-    }
-}
-
-/// A Redis command and its arguments.
-pub struct Command {
-    name: CustomCommand,
-    args: Vec<fred::types::Value>,
-}
-
-impl Command {
-    /// `name` may be several words.
-    pub fn new(name: &'static str) -> Command {
-        Command { name: CustomCommand::new_static(name, ClusterHash::Random, false), args: Vec::new() }
-    }
-
-    pub fn from_words(words: &[Bytes]) -> Option<Command> {
-        let (name, args) = words.split_first()?;
-        let name = CustomCommand::new(str::from_utf8(name).ok()?, ClusterHash::Random, false);
-        Some(Command { name, args: args.iter().cloned().map(fred::types::Value::Bytes).collect() })
-    }
-
-    /// `EVAL` or `EVALSHA`, with one argument after the keys.
-    pub fn script(
-        name: &'static str,
-        script: &'static str,
-        keys: impl ExactSizeIterator<Item = Bytes>,
-        argument: Bytes,
-    ) -> Command {
-        let mut args = Vec::with_capacity(keys.len() + 3);
-        args.push(fred::types::Value::Bytes(Bytes::from_static(script.as_bytes())));
-        args.push(fred::types::Value::Integer(keys.len() as i64));
-        args.extend(keys.chain([argument]).map(fred::types::Value::Bytes));
-        Command { args, ..Command::new(name) }
-    }
-
-    pub fn arg(mut self, arg: impl Into<Bytes>) -> Command {
-        self.args.push(fred::types::Value::Bytes(arg.into()));
-        self
-    }
-}
-
-/// Whether the socket sets `TCP_NODELAY`. It matters because fred makes a separate write for each script.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum WriteMode {
-    Immediate,
-    /// Nagle's algorithm joins the later scripts of a pipeline into one packet. A single script still leaves at once.
-    Coalesced,
-}
-
-/// An authenticated connection to one server. Dropping it closes the socket.
+/// A connection to one server. Dropping it closes the socket, and drops the handlers that still wait.
 pub struct Connection {
-    client: Client,
-    task: RefCell<ConnectHandle>,
-    end: RefCell<Option<RedisError>>,
-    /// Each command that awaits its reply holds a clone.
-    pending: Rc<()>,
+    state: Rc<State>,
+    task: JoinHandle<()>,
+}
+
+/// What a connection shares with the task that owns its socket.
+#[derive(Default)]
+struct State {
+    unwritten: RefCell<Vec<u8>>,
+    /// One for each command that awaits its reply, oldest first.
+    handlers: RefCell<VecDeque<ReplyHandler>>,
     replies: Cell<u64>,
+    task_waker: Cell<Option<Waker>>,
+    end: OnceCell<RedisError>,
+    has_ended: Notify,
 }
 
 impl Connection {
-    pub async fn open(address: &Address, deployment: &Deployment, writes: WriteMode) -> Result<Connection, RedisError> {
-        Self::open_as(address, deployment, &deployment.login, deployment.database, writes).await
+    pub(super) fn new(socket: impl AsyncRead + AsyncWrite + Unpin + 'static) -> Connection {
+        let state = Rc::<State>::default();
+        Connection { task: essential::spawn_local("a connection to Redis", state.clone().run(socket)), state }
     }
 
-    pub async fn open_sentinel(address: &Address, deployment: &Deployment) -> Result<Connection, RedisError> {
-        Self::open_as(address, deployment, &deployment.sentinel_login, 0, WriteMode::Immediate).await
-    }
-
-    async fn open_as(
-        address: &Address,
-        deployment: &Deployment,
-        login: &Login,
-        database: u8,
-        writes: WriteMode,
-    ) -> Result<Connection, RedisError> {
-        let credentials = login
-            .credentials()
-            .map_err(|error| RedisError::Disconnected(format!("cannot read REDIS_AUTH_FILE: {error}")))?;
-        let config = Config {
-            server: match address {
-                Address::Tcp { host, port } => ServerConfig::new_centralized(host, *port),
-                Address::Unix(path) => ServerConfig::Unix { path: path.clone() },
-            },
-            username: credentials.user,
-            password: credentials.password,
-            database: (database != 0).then_some(database),
-            tls: deployment.tls.clone().map(|tls| tokio_rustls::TlsConnector::from(tls).into()),
-            ..Config::default()
-        };
-        let connection = ConnectionConfig {
-            max_command_attempts: 1,
-            tcp: TcpConfig { nodelay: Some(writes == WriteMode::Immediate), ..TcpConfig::default() },
-            ..ConnectionConfig::default()
-        };
-        let client = Client::new(config, None, Some(connection), None);
-        // Not `init`, which would leave its task and socket behind if this future were dropped.
-        let task = RefCell::new(client.connect());
-        let connection =
-            Connection { client, task, end: RefCell::default(), pending: Rc::default(), replies: Cell::new(0) };
-        match connection.with_timeout(async { connection.client.wait_for_connect().await.map_err(from_fred) }).await {
-            Ok(()) => Ok(connection),
-            Err(RedisError::Disconnected(cause)) if cause.contains("closed") || cause.contains("reset") => {
-                Err(RedisError::Disconnected(
-                    "the server closed the new connection: it may be down behind a proxy, expect TLS or a client \
-                 certificate, or be twemproxy, which is not supported"
-                        .into(),
-                ))
-            }
-            Err(failure) => Err(failure),
+    /// Queues a command. `handler` gets its reply, or the cause of the connection's end.
+    pub fn send_with(&self, command: &Command, handler: impl FnOnce(Result<Value, RedisError>) + 'static) {
+        if let Some(failure) = self.state.end.get() {
+            return handler(Err(failure.clone()));
+        }
+        command.write_to(&mut self.state.unwritten.borrow_mut());
+        self.state.handlers.borrow_mut().push_back(Box::new(handler));
+        if let Some(waker) = self.state.task_waker.take() {
+            waker.wake();
         }
     }
 
-    /// Commands go out in the order in which these futures are first polled. One that is sent after the connection
-    /// has ended is never answered, so the caller must also watch [`Connection::ended`] or a deadline.
-    pub async fn send(&self, command: Command) -> Result<Value, RedisError> {
-        let _pending = self.pending.clone();
-        let frame = self.client.custom_raw(command.name, command.args).await.map_err(from_fred)?;
-        self.replies.set(self.replies.get() + 1);
-        value(frame)
+    /// Queues a command at once, before the future is polled.
+    pub fn send(&self, command: Command) -> impl Future<Output = Result<Value, RedisError>> + use<> {
+        let (sender, receiver) = oneshot::channel();
+        self.send_with(&command, |reply| _ = sender.send(reply));
+        async { receiver.await.unwrap_or(Err(RedisError::Closed)) }
     }
 
-    /// Runs `work`, and fails if the connection ends or [`SETUP_TIMEOUT`] passes first.
-    pub async fn with_timeout<T>(&self, work: impl Future<Output = Result<T, RedisError>>) -> Result<T, RedisError> {
-        tokio::select! {
-            biased;
-            failure = self.ended() => Err(failure),
-            result = tokio::time::timeout(SETUP_TIMEOUT, work) => result.unwrap_or(Err(RedisError::Unresponsive)),
+    /// Resolves with the cause when the connection ends.
+    pub async fn ended(&self) -> RedisError {
+        loop {
+            match self.state.end.get() {
+                Some(failure) => return failure.clone(),
+                None => self.state.has_ended.notified().await,
+            }
         }
     }
 
-    /// Resolves with the cause when the connection ends. Only one task at a time may wait for this.
-    pub fn ended(&self) -> impl Future<Output = RedisError> {
-        poll_fn(|context| {
-            let mut end = self.end.borrow_mut();
-            if let Some(failure) = &*end {
-                return Poll::Ready(failure.clone());
-            }
-            let result = ready!(Pin::new(&mut *self.task.borrow_mut()).poll(context));
-            let error = result.ok().and_then(Result::err).unwrap_or_else(Error::new_canceled);
-            Poll::Ready(end.insert(from_fred(error)).clone())
-        })
+    pub fn has_ended(&self) -> bool {
+        self.state.end.get().is_some()
     }
 
     pub fn awaits_reply(&self) -> bool {
-        Rc::strong_count(&self.pending) > 1
+        !self.state.handlers.borrow().is_empty()
     }
 
     pub fn replies(&self) -> u64 {
-        self.replies.get()
+        self.state.replies.get()
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // Dropping the client leaves its socket open, and `quit` waits on a server that hangs.
-        self.task.get_mut().abort();
+        self.task.abort();
     }
 }
 
-fn value(frame: Resp3Frame) -> Result<Value, RedisError> {
-    match frame {
-        Resp3Frame::BlobString { data, .. } | Resp3Frame::SimpleString { data, .. } => Ok(Value::Bytes(data)),
-        Resp3Frame::Number { data, .. } => Ok(Value::Integer(data)),
-        Resp3Frame::Array { data, .. } => data.into_iter().map(value).collect::<Result<_, _>>().map(Value::Array),
-        Resp3Frame::SimpleError { data, .. } => Err(RedisError::reply(&data)),
-        // The connection speaks RESP2, where nothing else is left but nil.
-        _ => Ok(Value::Nil),
+impl State {
+    async fn run(self: Rc<Self>, socket: impl AsyncRead + AsyncWrite + Unpin) {
+        let (mut replies, mut written, mut can_write) = (FramedRead::new(socket, ReplyDecoder), 0, true);
+        let failure = poll_fn(|context| {
+            self.task_waker.set(Some(context.waker().clone()));
+            // After a failed write the server's last words, such as a TLS alert, can still be read.
+            can_write =
+                can_write && !matches!(self.poll_write(replies.get_mut(), &mut written, context), Poll::Ready(Err(_)));
+            loop {
+                let reply = match ready!(replies.poll_next_unpin(context)) {
+                    Some(Ok(reply)) => reply,
+                    Some(Err(failure)) => return Poll::Ready(failure),
+                    None => return Poll::Ready(RedisError::Closed),
+                };
+                let Some(handler) = self.handlers.borrow_mut().pop_front() else {
+                    return Poll::Ready(RedisError::Disconnected("the server sent a reply to no command".into()));
+                };
+                self.replies.set(self.replies.get() + 1);
+                handler(reply);
+            }
+        })
+        .await;
+        let failure = self.end.get_or_init(|| failure);
+        self.has_ended.notify_waiters();
+        self.handlers.take().into_iter().for_each(|handler| handler(Err(failure.clone())));
     }
-}
 
-fn from_fred(error: Error) -> RedisError {
-    let details = error.details();
-    let starts_with_code = details.split(' ').next().is_some_and(|word| word.bytes().all(|b| b.is_ascii_uppercase()));
-    match error.kind() {
-        ErrorKind::Canceled => RedisError::Disconnected("the connection was closed".into()),
-        ErrorKind::Timeout => RedisError::Unresponsive,
-        ErrorKind::IO | ErrorKind::Tls => RedisError::Disconnected(readable(details).into()),
-        ErrorKind::Protocol => {
-            RedisError::Disconnected("the reply is not Redis's protocol; does the server expect TLS?".into())
+    fn poll_write(
+        &self,
+        socket: &mut (impl AsyncWrite + Unpin),
+        written: &mut usize,
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        let mut bytes = self.unwritten.borrow_mut();
+        while *written < bytes.len() {
+            *written += ready!(Pin::new(&mut *socket).poll_write(context, &bytes[*written..]))?;
+            // Dropping the written half keeps the buffer bounded even if the socket never takes all of it.
+            if *written * 2 >= bytes.len() {
+                bytes.drain(..std::mem::take(written));
+            }
         }
-        _ if starts_with_code => RedisError::reply(details),
-        _ => RedisError::Disconnected(details.into()),
+        bytes.shrink_to(KEPT_BYTES);
+        Pin::new(socket).poll_flush(context)
     }
 }
 
-/// fred formats an I/O error with `Debug`, where the message is the part in quotes.
-fn readable(details: &str) -> &str {
-    details.split_once("message: \"").and_then(|(_, rest)| rest.split('"').next()).unwrap_or(details)
+/// Fails if a step of connecting or of discovery takes longer than [`SETUP_TIMEOUT`].
+pub async fn with_timeout<T>(work: impl Future<Output = Result<T, RedisError>>) -> Result<T, RedisError> {
+    tokio::time::timeout(SETUP_TIMEOUT, work).await.unwrap_or(Err(RedisError::Unresponsive))
 }

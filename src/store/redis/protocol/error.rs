@@ -1,6 +1,9 @@
 //! Classifies what went wrong with a command, and what that says about its node.
 
+use std::io;
+
 use crate::store::StoreError;
+use crate::store::redis::script::NOT_LOCAL;
 use crate::store::redis::settings::Address;
 
 /// Error replies that any write to the node would get.
@@ -15,19 +18,60 @@ pub enum RedisError {
     /// No connection could be made, or it ended. Whether a command that was in flight ran is unknown.
     #[error("{0}")]
     Disconnected(String),
+    #[error("the server closed the connection")]
+    Closed,
+    /// Only a change of settings can mend it, and the text says which.
+    #[error("{0}")]
+    Misconfigured(String, StoreError),
     #[error("Redis has stopped answering")]
     Unresponsive,
     #[error("{0}")]
     Reply(String),
 }
 
-/// An error reply which guarantees that the command did not start, so that it may be sent again.
+/// Why an ordinary command gave no value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CommandError {
+    #[error("Redis's ACL forbids the command or its key")]
+    Forbidden,
+    #[error(transparent)]
+    Failed(#[from] StoreError),
+}
+
+impl From<RedisError> for CommandError {
+    fn from(failure: RedisError) -> CommandError {
+        if failure.is_forbidden() { CommandError::Forbidden } else { failure.store_error().into() }
+    }
+}
+
+impl From<CommandError> for StoreError {
+    fn from(error: CommandError) -> StoreError {
+        if let CommandError::Failed(error) = error { error } else { StoreError::ErrorReply }
+    }
+}
+
+/// An error reply which guarantees that the command changed nothing, so that it may be sent again.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Redirect {
-    Moved { slot: u16, to: Address },
+    Moved {
+        slot: u16,
+        to: Address,
+    },
     Ask(Address),
     TryAgain,
     NoScript,
+    /// A script across slots could not read one of its keys.
+    NotLocal,
+}
+
+impl From<io::Error> for RedisError {
+    fn from(error: io::Error) -> RedisError {
+        match (error.get_ref().and_then(|cause| cause.downcast_ref()), error.kind()) {
+            (Some(tls), _) => RedisError::of_tls(tls),
+            (None, io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof) => RedisError::Closed,
+            _ => RedisError::Disconnected(error.to_string()),
+        }
+    }
 }
 
 impl RedisError {
@@ -44,7 +88,8 @@ impl RedisError {
 
     pub fn store_error(&self) -> StoreError {
         match self {
-            Self::Disconnected(_) | Self::Unresponsive => StoreError::Unreachable,
+            Self::Disconnected(_) | Self::Closed | Self::Unresponsive => StoreError::Unreachable,
+            Self::Misconfigured(_, error) => *error,
             Self::Reply(_) => StoreError::ErrorReply,
         }
     }
@@ -71,6 +116,11 @@ impl RedisError {
         !matches!(self, Self::Reply(_)) || ["READONLY", "NOAUTH", "CLUSTERDOWN"].iter().any(|code| self.has_code(code))
     }
 
+    /// Whether a cluster node has said that it does not serve the command's slot at present.
+    pub fn is_about_slot(&self) -> bool {
+        ["MOVED", "ASK", "TRYAGAIN"].iter().any(|code| self.has_code(code))
+    }
+
     pub fn redirect(&self, from: &Address) -> Option<Redirect> {
         let Self::Reply(text) = self else { return None };
         let address = |text: &str| {
@@ -82,6 +132,7 @@ impl RedisError {
             ["ASK", _, to] => Some(Redirect::Ask(address(to)?)),
             ["TRYAGAIN", ..] => Some(Redirect::TryAgain),
             ["NOSCRIPT", ..] => Some(Redirect::NoScript),
+            [NOT_LOCAL, ..] => Some(Redirect::NotLocal),
             _ => None,
         }
     }

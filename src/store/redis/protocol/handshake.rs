@@ -1,115 +1,127 @@
-//! Prepares a new connection for decisions: identifies the server, loads the script and reads the clock.
+//! Prepares a new connection for decisions: loads the script, reads the clock, and probes what the server allows.
 
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use futures_util::future::join_all;
 
 use super::clock::{ClockSample, RedisClock};
-use super::connection::{Command, Connection, Value, WriteMode};
+use super::connection::{Connection, with_timeout};
 use super::error::RedisError;
-use super::topology::{Topology, query_cluster};
+use super::resp::{Command, Value};
 use crate::bucket::Key;
-use crate::store::redis::script::SOURCE;
-use crate::store::redis::settings::{Address, Deployment, RedisType};
+use crate::store::redis::script::{MSETEX_PROBE, SOURCE};
 
-/// Returns the decision script's SHA-1 and the time. It works through proxies that refuse `SCRIPT LOAD` and `TIME`.
-const DIGEST_AND_TIME: &str = "local time = redis.call('TIME') return {redis.sha1hex(ARGV[1]), time[1], time[2]}";
+const HANDSHAKE_SCRIPT: &str = include_str!("handshake.lua");
+/// Reads and writes undeclared keys, one at a time. `XX` makes the write change nothing.
+const ACROSS_SLOTS_PROBE: &str =
+    "for _, key in ipairs(ARGV) do redis.call('MGET', key) redis.call('SET', key, '', 'XX') end return 1";
+/// No script has this digest, so only the permission to run `EVALSHA` is tried.
+const UNKNOWN_DIGEST: &str = "0000000000000000000000000000000000000000";
 /// Enough hash tags to be nearly sure of reaching a live shard behind a proxy.
-const PROXY_PROBES: usize = 16;
+pub const PROXY_PROBES: usize = 16;
+/// Enough hash tags to be nearly sure of finding two for a cluster node that has 32 slots.
+const PROBE_TAGS: usize = 4096;
 /// Behind a proxy, the clock estimate is lowered after this long with no reply from the shard that is ahead.
 const PROXY_CLOCK_LOWER_AFTER: Duration = Duration::from_secs(60);
 
-static DIGEST: OnceLock<String> = OnceLock::new();
+/// The name under which Redis keeps the decision script.
+pub static SCRIPT_DIGEST: LazyLock<String> = LazyLock::new(|| {
+    digest(&SHA1_FOR_LEGACY_USE_ONLY, SOURCE.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+});
+
+/// What is at the other end of a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ServerKind {
+    /// One server holds all keys, so a command may name any of them.
+    Plain,
+    Proxy,
+    ClusterNode,
+}
 
 /// A connection that is ready for decisions, and what was learned about its server.
 pub struct Handshake {
     pub connection: Connection,
+    pub kind: ServerKind,
     pub clock: RedisClock,
-    pub digest: &'static str,
-    /// What the configured address turned out to be. It is set only for `REDIS_TYPE=single`.
-    pub topology: Option<Topology>,
-    pub is_proxy: bool,
-    /// Whether one server holds all keys, so that a command may name any of them.
-    pub is_plain: bool,
+    pub has_msetex: bool,
+    /// A probe key that the server took.
+    key: Option<Key>,
+}
+
+/// A server's answer to `handshake.lua`.
+struct ScriptCheck {
+    sample: ClockSample,
+    key: Option<Key>,
+}
+
+/// Keys that never exist, each with another hash tag. They start as buckets do, so an ACL treats them alike.
+pub fn probe_keys(key_prefix: &str) -> impl Iterator<Item = Key> {
+    (0..PROBE_TAGS).map(move |tag| Key(format!("{key_prefix}{{{tag}}}#probe").into()))
 }
 
 impl Handshake {
-    pub async fn perform(address: &Address, deployment: &Deployment) -> Result<Handshake, RedisError> {
-        let is_unidentified = deployment.kind == RedisType::Single && deployment.seeds[0] == *address;
-        let is_sentinel = matches!(deployment.kind, RedisType::Sentinel { .. });
-        let writes = if is_unidentified || is_sentinel { WriteMode::Immediate } else { WriteMode::Coalesced };
-        let mut connection = Connection::open(address, deployment, writes).await?;
-        let topology =
-            if is_unidentified { Some(connection.with_timeout(identify(&connection, address)).await?) } else { None };
-        if topology.as_ref().is_some_and(|topology| !matches!(topology, Topology::Plain(_))) {
-            connection = Connection::open(address, deployment, WriteMode::Coalesced).await?;
+    /// `keys` are probe keys that this server should hold. One that it takes is enough.
+    pub async fn perform(connection: Connection, kind: ServerKind, keys: Vec<Key>) -> Result<Handshake, RedisError> {
+        // `SCRIPT LOAD` may fail. It only saves the first decisions a `NOSCRIPT` reply and a second round trip.
+        connection.send_with(&Command::new("SCRIPT LOAD").arg(SOURCE), drop);
+        let mut checks = join_all(keys.into_iter().map(|key| check_scripts(&connection, Some(key)))).await;
+        // Some servers refuse a script with no key, so that is left for a cluster node that serves none of them.
+        if checks.iter().all(|check| check.as_ref().is_err_and(RedisError::is_about_slot)) {
+            checks = vec![check_scripts(&connection, None).await];
         }
-        let is_proxy = matches!(topology, Some(Topology::Proxy(_)));
-        let is_plain = is_sentinel || matches!(topology, Some(Topology::Plain(_)));
-        let (clock, digest) = connection.with_timeout(load_script(&connection, is_proxy)).await?;
-        Ok(Handshake { connection, clock, digest, topology, is_proxy, is_plain })
+        let ScriptCheck { sample, key } = checks.remove(checks.iter().position(Result::is_ok).unwrap_or(0))?;
+        let lower_after = if kind == ServerKind::Proxy { PROXY_CLOCK_LOWER_AFTER } else { Duration::ZERO };
+        let mut clock = RedisClock::new(sample, lower_after);
+        checks.into_iter().flatten().for_each(|check| clock.observe(check.sample));
+
+        let (by_digest, msetex) = tokio::join!(
+            connection.send(with_key("EVALSHA", UNKNOWN_DIGEST, key.as_ref())),
+            connection.send(with_key("EVAL", MSETEX_PROBE, key.as_ref())),
+        );
+        by_digest.err().map_or(Ok(()), blame_settings)?;
+        Ok(Handshake { connection, kind, clock, has_msetex: msetex == Ok(Value::Integer(1)), key })
+    }
+
+    /// Tries a write that changes nothing, because a full or read-only server answers other commands normally.
+    pub async fn check_writable(&self) -> Result<(), RedisError> {
+        // Behind a proxy, one shard's answer says nothing about the others.
+        let Some(key) = self.key.as_ref().filter(|_| self.kind != ServerKind::Proxy) else { return Ok(()) };
+        // `XX` makes it a no-op, but Redis checks whether writes are allowed before it looks for the key.
+        match with_timeout(self.connection.send(Command::new("SET").arg(&key.0).args(["", "XX"]))).await {
+            Err(failure) if failure.is_node_wide() => Err(failure),
+            _ => Ok(()),
+        }
     }
 }
 
-pub fn probe_key(tag: usize) -> Key {
-    Key(format!("rl:{{{tag}}}").into())
+fn with_key(name: &str, script: &str, key: Option<&Key>) -> Command {
+    Command::script(name, script, key.iter().len()).args(key.map(|key| &key.0))
 }
 
-/// Tells a plain server, a cluster node and a proxy apart. Any doubt means a proxy, since batching tenants through
-/// one would scatter a bucket over shards. Envoy's proxy answers most commands as a server does, but not `CLIENT ID`.
-async fn identify(connection: &Connection, address: &Address) -> Result<Topology, RedisError> {
-    let two_slots = Command::script("EVAL", "return 1", [0, 1].map(|tag| probe_key(tag).0).into_iter(), Bytes::new());
-    let (slots, client, info, across_slots) = tokio::join!(
-        query_cluster(connection, address),
-        connection.send(Command::new("CLIENT ID")),
-        connection.send(Command::new("INFO cluster")),
-        connection.send(two_slots),
-    );
-    let claims_cluster = info.as_ref().is_ok_and(|info| info_field(info, "cluster_enabled") == Some("1"));
-    let refuses_slots = across_slots.as_ref().is_err_and(|failure| failure.has_code("CROSSSLOT"));
-    let is_server = matches!(client, Ok(Value::Integer(_)));
-    match slots {
-        Ok(topology) => Ok(topology),
-        // A cluster that has no slots yet, or whose topology this user may not read.
-        Err(failure) if is_server && (claims_cluster || refuses_slots && failure.has_code("NOPERM")) => Err(failure),
-        Err(failure) if failure.is_node_wide() => Err(failure),
-        Err(_) if is_server && !refuses_slots => Ok(Topology::Plain(address.clone())),
-        Err(_) => Ok(Topology::Proxy(address.clone())),
-    }
+async fn check_scripts(connection: &Connection, key: Option<Key>) -> Result<ScriptCheck, RedisError> {
+    let sent = Instant::now();
+    let reply = connection.send(with_key("EVAL", HANDSHAKE_SCRIPT, key.as_ref())).await?;
+    let unexpected = || RedisError::unexpected("EVAL");
+    let (time, errors) = reply.items().split_first_chunk::<2>().ok_or_else(unexpected)?;
+    errors.iter().filter_map(Value::text).map(RedisError::reply).try_for_each(blame_settings)?;
+    let now = time_micros(time).ok_or_else(unexpected)?;
+    Ok(ScriptCheck { sample: ClockSample { sent, now, received: Instant::now() }, key })
 }
 
-async fn load_script(connection: &Connection, is_proxy: bool) -> Result<(RedisClock, &'static str), RedisError> {
-    // A proxy needs a key to route by. A cluster node would refuse a key from another node's slot.
-    let keys: Vec<Option<Bytes>> =
-        if is_proxy { (0..PROXY_PROBES).map(|tag| Some(probe_key(tag).0)).collect() } else { vec![None] };
-    let lower_after = if is_proxy { PROXY_CLOCK_LOWER_AFTER } else { Duration::ZERO };
-    let probes = keys.into_iter().map(|key| async {
-        let sent = Instant::now();
-        let reply = connection.send(Command::script("EVAL", DIGEST_AND_TIME, key.into_iter(), SOURCE.into())).await?;
-        let parse = || {
-            let (digest, time) = reply.items().split_first()?;
-            Some((digest.text()?.to_string(), ClockSample { sent, now: time_micros(time)?, received: Instant::now() }))
-        };
-        parse().ok_or_else(|| RedisError::unexpected("EVAL"))
-    });
-    // `SCRIPT LOAD` may fail. It only saves the first decisions a `NOSCRIPT` reply and a second round trip.
-    let (mut probes, _) = tokio::join!(join_all(probes), connection.send(Command::new("SCRIPT LOAD").arg(SOURCE)));
-    let (digest, first) = probes.remove(probes.iter().position(Result::is_ok).unwrap_or(0))?;
-    let mut clock = RedisClock::new(first, lower_after);
-    probes.into_iter().flatten().for_each(|(_, sample)| clock.observe(sample));
-    Ok((clock, DIGEST.get_or_init(|| digest)))
-}
-
-/// Tries a write that changes nothing, because a full or read-only server answers other commands normally.
-pub async fn check_writable(connection: &Connection, beside: &Key) -> Result<(), RedisError> {
-    // `XX` makes it a no-op, but Redis checks whether writes are allowed before it looks for the key.
-    let write = Command::new("SET").arg(beside.with_suffix("#probe").0).arg("").arg("XX");
-    match connection.with_timeout(connection.send(write)).await {
-        Err(failure) if failure.is_node_wide() => Err(failure),
+/// Fails only if the error was caused by settings. A probe expects its other errors.
+fn blame_settings(error: RedisError) -> Result<(), RedisError> {
+    match error.explained() {
+        failure @ RedisError::Misconfigured(..) => Err(failure),
         _ => Ok(()),
     }
+}
+
+/// Whether a cluster node lets one script use these undeclared keys, which are in two of its slots.
+pub async fn allows_scripts_across_slots(connection: &Connection, keys: &[Key]) -> bool {
+    let probe = Command::script("EVAL", ACROSS_SLOTS_PROBE, 0).args(keys.iter().map(|key| &key.0));
+    keys.len() > 1 && connection.send(probe).await == Ok(Value::Integer(1))
 }
 
 /// Parses the reply to `TIME`.

@@ -2,12 +2,23 @@
 
 mod clock;
 mod connection;
+mod dial;
 mod error;
 mod handshake;
+mod identify;
+mod misconfiguration;
+mod resp;
 mod topology;
 
 pub use clock::{ClockSample, RedisClock};
-pub use connection::{Command, Connection, Value, WriteMode, slot_of};
-pub use error::{Redirect, RedisError};
-pub use handshake::{Handshake, check_writable, info_field, probe_key, time_micros};
+pub use connection::{Connection, with_timeout};
+pub use dial::{connect, connect_to_sentinel};
+pub use error::{CommandError, Redirect, RedisError};
+pub use handshake::{
+    Handshake, PROXY_PROBES, SCRIPT_DIGEST, ServerKind, allows_scripts_across_slots, info_field, probe_keys,
+    time_micros,
+};
+pub use identify::identify;
+pub use redis_protocol::redis_keyslot as slot_of;
+pub use resp::{Command, Value};
 pub use topology::{Topology, query_cluster, query_sentinel};

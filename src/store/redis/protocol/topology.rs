@@ -2,9 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use super::connection::{Command, Connection, Value};
+use super::connection::Connection;
 use super::error::RedisError;
-use crate::store::redis::settings::Address;
+use super::resp::{Command, Value};
+use crate::store::redis::settings::{Address, UNKNOWN_HOST};
 
 /// Which servers hold the keys, as Redis reports it.
 pub enum Topology {
@@ -25,7 +26,7 @@ impl Topology {
     pub fn description(&self) -> &'static str {
         match self {
             Self::Plain(_) => "one plain server",
-            Self::Proxy(_) => "a proxy, or a server that refuses CLIENT ID, so a script covers one hash tag",
+            Self::Proxy(_) => "a proxy, or a server that cannot be told from one, so a script covers one hash tag",
             Self::Cluster(_) => "a node of a cluster, so all its shards are used",
         }
     }
@@ -49,12 +50,16 @@ pub async fn query_cluster(connection: &Connection, asked: &Address) -> Result<T
 }
 
 pub async fn query_sentinel(connection: &Connection, asked: &Address, name: &str) -> Result<Topology, RedisError> {
-    let reply = connection.send(Command::new("SENTINEL get-master-addr-by-name").arg(name.to_string())).await?;
+    let reply = connection.send(Command::new("SENTINEL get-master-addr-by-name").arg(name)).await?;
     let unknown = || RedisError::Reply(format!("the sentinels watch no primary named {name:?}"));
     address(&reply, asked).map(Topology::Plain).ok_or_else(unknown)
 }
 
 fn address(node: &Value, asked: &Address) -> Option<Address> {
-    let [host, port, ..] = node.items() else { return None };
-    Some(asked.peer(host.text().unwrap_or_default(), port.number()?))
+    let [host, port, rest @ ..] = node.items() else { return None };
+    // A node that should announce a host name and has none is listed as `?`, with its address among the details.
+    let details = rest.get(1).map(Value::items).unwrap_or_default();
+    let ip = || details.chunks_exact(2).find(|pair| pair[0].text() == Some("ip")).and_then(|pair| pair[1].text());
+    let host = if host.text() == Some(UNKNOWN_HOST) { ip() } else { host.text() };
+    Some(asked.peer(host.unwrap_or_default(), port.number()?))
 }

@@ -3,14 +3,17 @@
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use futures_util::future::select_ok;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use rand::seq::IndexedRandom;
 use tokio::time::{sleep, timeout};
 
 use super::router::Router;
 use crate::store::redis::health::Outage;
-use crate::store::redis::node::{NodeOwner, ThreadContext};
-use crate::store::redis::protocol::{Connection, RedisError, Topology, WriteMode, query_cluster, query_sentinel};
+use crate::store::redis::node::ThreadContext;
+use crate::store::redis::protocol::{
+    Connection, RedisError, Topology, connect, connect_to_sentinel, query_cluster, query_sentinel, with_timeout,
+};
 use crate::store::redis::settings::{Address, Deployment, RedisType};
 
 /// A cluster announces changes with redirects, so it is seldom polled while its nodes are healthy.
@@ -37,6 +40,9 @@ pub async fn run(context: Rc<ThreadContext>, router: Weak<Router>) {
         let unavailable = router.upgrade().map(|router| router.unavailable_nodes()).unwrap_or_default();
         let answer = discovery.query(&unavailable, !unavailable.is_empty() && round % ROUNDS_PER_SOURCE == 0).await;
         let Some(router) = router.upgrade() else { return };
+        if let Err(failure) = &answer {
+            context.registry.note_failure(failure);
+        }
         match (&answer, &outage) {
             (Ok(topology), _) => {
                 router.adopt(topology);
@@ -88,23 +94,35 @@ impl Discovery<'_> {
         }
         let query = |address: &Address| {
             let (this, address) = (&*self, address.clone());
-            Box::pin(async move {
+            with_timeout(async move {
                 let connection = match this.deployment.kind {
-                    RedisType::Sentinel { .. } => Connection::open_sentinel(&address, this.deployment).await?,
-                    _ => Connection::open(&address, this.deployment, WriteMode::Immediate).await?,
+                    RedisType::Sentinel { .. } => connect_to_sentinel(&address, this.deployment).await?,
+                    _ => connect(&address, this.deployment).await?,
                 };
                 let topology = this.query_one(&connection, &address).await?;
                 Ok::<_, RedisError>((address, connection, topology))
             })
         };
-        let (address, connection, topology) = select_ok(others.into_iter().map(query)).await?.0;
-        Ok(self.remember(address, connection, topology))
+        let mut answers: FuturesUnordered<_> = others.into_iter().map(query).collect();
+        let mut failure = RedisError::Unresponsive;
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok((address, connection, topology)) => {
+                    drop(answers);
+                    return Ok(self.remember(address, connection, topology));
+                }
+                // A server that is down must not hide another's complaint about the settings.
+                Err(_) if matches!(failure, RedisError::Misconfigured(..)) => {}
+                Err(latest) => failure = latest.explained(),
+            }
+        }
+        Err(failure)
     }
 
     async fn query_one(&self, connection: &Connection, address: &Address) -> Result<Topology, RedisError> {
         match &self.deployment.kind {
-            RedisType::Sentinel { name } => connection.with_timeout(query_sentinel(connection, address, name)).await,
-            _ => connection.with_timeout(query_cluster(connection, address)).await,
+            RedisType::Sentinel { name } => query_sentinel(connection, address, name).await,
+            _ => query_cluster(connection, address).await,
         }
     }
 

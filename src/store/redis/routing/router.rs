@@ -7,14 +7,14 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::join;
-use tokio::task::spawn_local;
+use rand::seq::IteratorRandom;
 
 use super::routes::Routes;
 use crate::bucket::{Decision, Key};
+use crate::process::essential;
 use crate::store::redis::node::{Job, Node, NodeOwner, PendingDecision, Queue, ThreadContext, start_node};
-use crate::store::redis::protocol::{Command, Redirect, RedisError, Topology, Value};
-use crate::store::redis::settings::{Address, Deployment, RedisType};
+use crate::store::redis::protocol::{Command, CommandError, Redirect, RedisError, ServerKind, Topology, Value};
+use crate::store::redis::settings::{Address, Deployment, RedisType, UNKNOWN_HOST};
 use crate::store::{Deadline, StoreError};
 
 const SLOTS: usize = 16_384;
@@ -57,6 +57,10 @@ impl Router {
         self.routes.borrow().partition(key)
     }
 
+    pub fn primaries(&self) -> Option<Vec<Key>> {
+        self.routes.borrow().primaries()
+    }
+
     pub fn decide(self: &Rc<Self>, decision: Rc<Decision>, deadline: Deadline) -> PendingDecision {
         let (pending, responder) = self.context.waiters.enter(deadline);
         self.submit(Job::new(decision, deadline, responder));
@@ -81,23 +85,40 @@ impl Router {
     }
 
     /// Updates the routes after `MOVED`. After `ASK`, returns the node to use for this one retry.
-    fn follow(self: &Rc<Self>, redirect: &Redirect) -> Option<Rc<Node>> {
+    fn follow(self: &Rc<Self>, redirect: &Redirect, from: &Node) -> Option<Rc<Node>> {
         match redirect {
-            Redirect::Ask(address) => return Some(self.node(address)),
+            Redirect::Ask(address) => return Some(self.target(address, from)),
             Redirect::Moved { slot, to } => {
                 if let Routes::Cluster(owners) = &mut *self.routes.borrow_mut()
                     && let Some(owner) = owners.get_mut(usize::from(*slot))
                 {
-                    *owner = Some(self.node(to));
+                    *owner = Some(self.target(to, from));
                 }
                 self.context.refresh_topology.notify_one();
             }
-            Redirect::TryAgain | Redirect::NoScript => {}
+            Redirect::TryAgain | Redirect::NoScript | Redirect::NotLocal => {}
         }
         None
     }
 
-    pub async fn command(self: &Rc<Self>, key: &Key, words: &[Bytes]) -> Result<Value, StoreError> {
+    /// The node that a redirect names. If it gives only a port, one of the other nodes with that port is tried.
+    fn target(self: &Rc<Self>, address: &Address, from: &Node) -> Rc<Node> {
+        let port = match address {
+            Address::Tcp { host, port } if host == UNKNOWN_HOST => *port,
+            _ => return self.node(address),
+        };
+        let may_be_it = |other: &&Address| {
+            **other != from.address && matches!(other, Address::Tcp { port: own, .. } if *own == port)
+        };
+        let known = self.nodes.borrow().keys().filter(may_be_it).choose(&mut rand::rng()).cloned();
+        self.node(&known.unwrap_or_else(|| from.address.peer("", port)))
+    }
+
+    pub async fn command(self: &Rc<Self>, key: &Key, words: &[Bytes]) -> Result<Value, CommandError> {
+        // Redis gives no reply to an empty command, so each later reply would go to the wrong caller.
+        if words.is_empty() {
+            return Err(StoreError::ErrorReply.into());
+        }
         let mut ask_target: Option<Rc<Node>> = None;
         for redirects in 1..=MAX_REDIRECTS {
             let ready = || match ask_target.clone().map(Ok).or_else(|| self.owner(key))? {
@@ -105,22 +126,22 @@ impl Router {
                 Err(error) => Some(Err(error)),
             };
             let (node, connection) = self.wait_for(ready).await?;
-            let reply = connection.send(Command::from_words(words).ok_or(StoreError::ErrorReply)?);
-            let reply = if ask_target.is_some() {
-                join(connection.send(Command::new("ASKING")), reply).await.1
-            } else {
-                reply.await
+            if ask_target.is_some() {
+                connection.send_with(&Command::new("ASKING"), drop);
+            }
+            let failure = match connection.send(Command::default().args(words)).await {
+                Ok(value) => return Ok(value),
+                Err(failure) => failure,
             };
-            let Err(failure) = reply else { return reply.map_err(|failure| failure.store_error()) };
             match failure.redirect(&node.address) {
                 Some(redirect) if self.is_cluster() && redirect != Redirect::NoScript => {
-                    ask_target = self.follow(&redirect)
+                    ask_target = self.follow(&redirect, &node)
                 }
-                _ => return Err(failure.store_error()),
+                _ => return Err(failure.into()),
             }
             tokio::time::sleep(pause_before(redirects)).await;
         }
-        Err(StoreError::ErrorReply)
+        Err(StoreError::ErrorReply.into())
     }
 
     /// `None` until the first attempt to get a topology has ended.
@@ -144,6 +165,10 @@ impl Router {
     pub fn is_settled(&self) -> bool {
         let has_tried_discovery = self.has_topology() || self.discovery_error.get().is_some();
         has_tried_discovery && self.nodes.borrow().values().all(|node| node.connection().is_some())
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.server_kind() == ServerKind::ClusterNode
     }
 
     pub fn has_topology(&self) -> bool {
@@ -202,8 +227,16 @@ impl Router {
 }
 
 impl NodeOwner for Router {
-    fn is_cluster(&self) -> bool {
-        matches!(*self.routes.borrow(), Routes::Cluster(_))
+    fn server_kind(&self) -> ServerKind {
+        match *self.routes.borrow() {
+            Routes::Plain(_) => ServerKind::Plain,
+            Routes::Unknown | Routes::Proxy(_) => ServerKind::Proxy,
+            Routes::Cluster(_) => ServerKind::ClusterNode,
+        }
+    }
+
+    fn probe_keys(&self, node: &Node) -> Vec<Key> {
+        self.routes.borrow().probe_keys(node, &self.context.key_prefix)
     }
 
     fn identified(self: Rc<Self>, topology: &Topology) {
@@ -213,7 +246,8 @@ impl NodeOwner for Router {
     fn resend(self: Rc<Self>, redirect: &Redirect, from: &Rc<Node>, mut jobs: Vec<Job>) {
         for job in &mut jobs {
             job.responder.set_in_flight(false);
-            job.redirects += 1;
+            job.redirects += u8::from(*redirect != Redirect::NotLocal);
+            job.own_slot |= *redirect != Redirect::NoScript;
             job.alone |= *redirect == Redirect::TryAgain;
             job.with_source |= *redirect == Redirect::NoScript;
             job.asking = matches!(redirect, Redirect::Ask(_)) || job.asking && *redirect == Redirect::NoScript;
@@ -221,7 +255,7 @@ impl NodeOwner for Router {
         for job in jobs.extract_if(.., |job| job.redirects > MAX_REDIRECTS) {
             job.responder.not_applied(StoreError::ErrorReply);
         }
-        let ask_target = self.follow(redirect).unwrap_or_else(|| from.clone());
+        let ask_target = self.follow(redirect, from).unwrap_or_else(|| from.clone());
         let redirects = jobs.iter().map(|job| job.redirects).min().unwrap_or(0);
         if redirects == IMMEDIATE_REDIRECTS + 2 {
             let cause = "calls are turned away again and again: their slot is moving, or the nodes disagree about it";
@@ -236,7 +270,7 @@ impl NodeOwner for Router {
         if pause.is_zero() {
             return send();
         }
-        spawn_local(async move {
+        essential::spawn_local("the task that follows Redis's redirects", async move {
             tokio::time::sleep(pause).await;
             send();
         });

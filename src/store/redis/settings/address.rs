@@ -3,6 +3,9 @@
 use std::fmt;
 use std::path::PathBuf;
 
+/// What a cluster gives as the host of a node whose name it does not know.
+pub const UNKNOWN_HOST: &str = "?";
+
 /// Where one server listens.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
@@ -15,10 +18,10 @@ pub enum Address {
 }
 
 impl Address {
-    /// Resolves an address that this server gave in a reply. An empty host or `?` means the server's own host.
+    /// Resolves an address that this server gave in a reply. An empty host means the server's own host.
     pub fn peer(&self, host: &str, port: u16) -> Address {
         let host = match self {
-            Self::Tcp { host: own, .. } if matches!(host, "" | "?") => own,
+            Self::Tcp { host: own, .. } if host.is_empty() => own,
             _ => host.trim_matches(['[', ']']),
         };
         Self::Tcp { host: host.into(), port }

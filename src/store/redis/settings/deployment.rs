@@ -38,6 +38,8 @@ pub struct Credentials {
 /// Where a connection's credentials come from.
 pub enum Login {
     Fixed(Credentials),
+    /// A server that has no password may refuse them.
+    IfAsked(Credentials),
     /// Read for each connection, so that a rotated password needs no restart.
     File(PathBuf),
 }
@@ -66,7 +68,7 @@ impl Credentials {
 impl Login {
     pub fn credentials(&self) -> io::Result<Credentials> {
         match self {
-            Self::Fixed(credentials) => Ok(credentials.clone()),
+            Self::Fixed(credentials) | Self::IfAsked(credentials) => Ok(credentials.clone()),
             Self::File(path) => Credentials::read(path),
         }
     }

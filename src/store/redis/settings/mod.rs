@@ -11,9 +11,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use self::address::Address;
+pub use self::address::{Address, UNKNOWN_HOST};
 pub use self::deployment::{Credentials, Deployment, Login, RedisType};
 use self::tls::TlsFiles;
+pub use self::tls::trusting_nobody;
 use self::url::ParsedUrl;
 use crate::settings::BoolFlag;
 use crate::settings::parse::given;
@@ -112,12 +113,20 @@ impl RedisSettings {
         if let Some(name) = self.first_tls_setting().filter(|_| !uses_tls) {
             tracing::warn!("{name} has no effect: Redis is reached without TLS unless REDIS_TLS=true or rediss://");
         }
+        // envoyproxy/ratelimit gives the password in a sentinel's own URL to that sentinel. It may be the primary's too.
+        let is_shared = location.lists_sentinels && location.credentials.password.is_some();
+        let sentinel_login = match given(&self.redis_sentinel_auth) {
+            Some(text) => Login::Fixed(Credentials::parse(text)),
+            None if is_shared && location.sentinel_credentials.password.is_none() => {
+                Login::IfAsked(location.credentials.clone())
+            }
+            None => Login::Fixed(location.sentinel_credentials),
+        };
+        let from_url = if is_shared { Login::IfAsked } else { Login::Fixed };
         Ok(Deployment {
             tls: uses_tls.then(|| self.tls_files().client_config(&seeds)).transpose()?,
-            login: self.login(location.credentials)?,
-            sentinel_login: Login::Fixed(
-                given(&self.redis_sentinel_auth).map_or(location.sentinel_credentials, Credentials::parse),
-            ),
+            login: self.login(from_url(location.credentials))?,
+            sentinel_login,
             database: location.database,
             kind: topology,
             seeds,
@@ -138,9 +147,9 @@ impl RedisSettings {
         }
     }
 
-    fn login(&self, from_url: Credentials) -> Result<Login> {
+    fn login(&self, from_url: Login) -> Result<Login> {
         let Some(path) = given(&self.redis_auth_file) else {
-            return Ok(Login::Fixed(given(&self.redis_auth).map_or(from_url, Credentials::parse)));
+            return Ok(given(&self.redis_auth).map_or(from_url, |text| Login::Fixed(Credentials::parse(text))));
         };
         let credentials =
             Credentials::read(Path::new(path)).with_context(|| format!("cannot read REDIS_AUTH_FILE {path}"))?;

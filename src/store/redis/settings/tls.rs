@@ -12,7 +12,9 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, InconsistentKeys, RootCertStore, SignatureScheme,
+};
 
 use super::address::Address;
 
@@ -31,8 +33,10 @@ impl TlsFiles<'_> {
             Address::Tcp { host, .. } => ServerName::try_from(host.clone()).ok(),
             Address::Unix(_) => None,
         };
+        let (roots, trusted) = self.roots()?;
         let verifier = Verifier {
-            standard: WebPkiServerVerifier::builder_with_provider(Arc::new(self.roots()?), provider.clone()).build()?,
+            standard: WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider.clone()).build()?,
+            trusted,
             seed_names: seeds.iter().filter_map(name).collect(),
             accepts_any_name: self.accepts_any_name,
         };
@@ -50,16 +54,26 @@ impl TlsFiles<'_> {
         }))
     }
 
-    fn roots(&self) -> Result<RootCertStore> {
-        let mut roots = RootCertStore::empty();
+    /// Returns all trusted roots, and the certificates of `REDIS_TLS_CACERT`.
+    fn roots(&self) -> Result<(RootCertStore, Vec<CertificateDer<'static>>)> {
+        let (mut roots, mut own) = (RootCertStore::empty(), Vec::new());
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         if let Some(path) = self.authority {
-            let mut add = || certificates(path.as_ref())?.into_iter().try_for_each(|root| anyhow::Ok(roots.add(root)?));
+            let mut add = || {
+                own = certificates(path.as_ref())?;
+                own.iter().try_for_each(|root| anyhow::Ok(roots.add(root.clone())?))
+            };
             add().with_context(|| format!("cannot use REDIS_TLS_CACERT {path}"))?;
         }
         ensure!(!roots.is_empty(), "this system trusts no certificate authority: set REDIS_TLS_CACERT");
-        Ok(roots)
+        Ok((roots, own))
     }
+}
+
+/// A configuration with which every TLS handshake fails. How it fails shows whether a server speaks TLS.
+pub fn trusting_nobody() -> Result<Arc<ClientConfig>, Error> {
+    let builder = ClientConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions()?;
+    Ok(Arc::new(builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth()))
 }
 
 fn provider() -> CryptoProvider {
@@ -77,6 +91,8 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 #[derive(Debug)]
 struct Verifier {
     standard: Arc<WebPkiServerVerifier>,
+    /// A server may show one of these very certificates, as it does if it has signed its own.
+    trusted: Vec<CertificateDer<'static>>,
     seed_names: Vec<ServerName<'static>>,
     accepts_any_name: bool,
 }
@@ -90,18 +106,26 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        // The name is checked last, so an error about it means that the chain is good.
-        let verdict = self.standard.verify_server_cert(certificate, intermediates, name, ocsp, now);
-        if let Err(Error::InvalidCertificate(
-            CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
-        )) = verdict
-        {
-            let parsed = ParsedCertificate::try_from(certificate)?;
-            if self.accepts_any_name || self.seed_names.iter().any(|name| verify_server_name(&parsed, name).is_ok()) {
-                return Ok(ServerCertVerified::assertion());
-            }
+        use CertificateError::{NotValidForName, NotValidForNameContext, Other, UnknownIssuer};
+        let is_trusted_itself = self.trusted.contains(certificate);
+        // The dates are checked first and the name last, so each of these errors means that what came before is good.
+        match self.standard.verify_server_cert(certificate, intermediates, name, ocsp, now) {
+            Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })) => {}
+            Err(Error::InvalidCertificate(UnknownIssuer)) if is_trusted_itself => {}
+            Err(Error::InvalidCertificate(Other(other)))
+                if is_trusted_itself && matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) => {}
+            verdict => return verdict,
         }
-        verdict
+        let parsed = ParsedCertificate::try_from(certificate)?;
+        match verify_server_name(&parsed, name) {
+            Err(_) if self.accepts_any_name => {}
+            Err(_) if self.seed_names.iter().any(|name| verify_server_name(&parsed, name).is_ok()) => {}
+            // `openssl req -x509` lists no names by default. Only the holder of that one key can show it.
+            Err(Error::InvalidCertificate(NotValidForNameContext { presented, .. }))
+                if is_trusted_itself && presented.is_empty() => {}
+            verdict => verdict?,
+        }
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -139,8 +163,14 @@ impl IdentityFiles {
             .with_context(|| format!("cannot use REDIS_TLS_CLIENT_CERT {}", self.certificate.display()))?;
         let key = PrivateKeyDer::from_pem_file(&self.key)
             .with_context(|| format!("cannot read a PEM key from REDIS_TLS_CLIENT_KEY {}", self.key.display()))?;
-        let identity = CertifiedKey::from_der(chain, key, &provider());
-        Ok(Arc::new(identity.context("cannot use REDIS_TLS_CLIENT_KEY with REDIS_TLS_CLIENT_CERT")?))
+        let key = provider().key_provider.load_private_key(key).context("cannot use REDIS_TLS_CLIENT_KEY")?;
+        let identity = CertifiedKey::new(chain, key);
+        // A certificate that cannot be parsed here, such as one of X.509 version 1, is for Redis to judge.
+        ensure!(
+            identity.keys_match() != Err(InconsistentKeys::KeyMismatch.into()),
+            "REDIS_TLS_CLIENT_KEY is not the key of REDIS_TLS_CLIENT_CERT"
+        );
+        Ok(Arc::new(identity))
     }
 }
 

@@ -21,6 +21,8 @@ pub struct ParsedUrl {
     pub database: u8,
     pub credentials: Credentials,
     pub primary_name: Option<String>,
+    /// Whether it has the form `NAME,SENTINEL,…`.
+    pub lists_sentinels: bool,
     pub sentinel_credentials: Credentials,
 }
 
@@ -37,7 +39,7 @@ impl ParsedUrl {
         let mut location = ParsedUrl::default();
         if let Some((name, rest)) = text.split_once(',').filter(|(name, _)| starts_with_name && !name.contains(':')) {
             location.primary_name = Some(name.trim().into());
-            text = rest;
+            (location.lists_sentinels, text) = (true, rest);
         }
         // Either a list of URLs, or one URL with a list of hosts.
         if text.matches("://").count() > 1 {
@@ -120,13 +122,15 @@ impl ParsedUrl {
         let value = decode(value)?;
         match name {
             "node" => self.add_host(&value)?,
+            "username" => self.credentials.user = Some(value),
+            "password" => self.credentials.password = Some(value),
             "db" => self.read_database(&value)?,
             "sentinelServiceName" => self.primary_name = Some(value),
             "sentinelUsername" => self.sentinel_credentials.user = Some(value),
             "sentinelPassword" => self.sentinel_credentials.password = Some(value),
             _ => bail!(
-                "REDIS_URL has a parameter other than db, node, sentinelServiceName, sentinelUsername and \
-                 sentinelPassword; {ENCODING_HINT}"
+                "REDIS_URL has a parameter other than db, username, password, node, sentinelServiceName, \
+                 sentinelUsername and sentinelPassword; {ENCODING_HINT}"
             ),
         }
         Ok(())

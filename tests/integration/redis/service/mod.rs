@@ -2,6 +2,7 @@
 
 mod deadlines;
 mod outages;
+mod readiness;
 mod topologies;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
