@@ -16,7 +16,7 @@ use super::listener::{AcceptedSocket, Listener, PortSharing};
 use super::tls::ServerTls;
 use super::worker::{Protocol, Workers};
 use super::{STORE_WAIT, ServerState, connection};
-use crate::api::admin::Admin;
+use crate::api::admin::{Admin, ConnectionEnds};
 use crate::api::http::{Response, text};
 use crate::limiter::Limiter;
 use crate::process::essential;
@@ -27,6 +27,8 @@ const MAX_ADMIN_CONNECTIONS: usize = 256;
 const ADMIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long even a forced start waits for rules, so that a new replica rarely takes calls without them.
 const RULES_WAIT: Duration = Duration::from_secs(2);
+/// A connection that can only probe is closed this soon, so that idle ones do not use up the admin port's limit.
+const PROBE_CONNECTION_TIME: Duration = Duration::from_secs(2);
 
 pub async fn run(state: Arc<ServerState>) -> anyhow::Result<()> {
     let settings = &state.settings;
@@ -103,6 +105,7 @@ impl Listeners {
         // Two processes with embedded stores would each admit a whole limit.
         let sharing = if state.engine.stores().redis().is_some() { PortSharing::Allowed } else { PortSharing::Refused };
         let tcp = |name, address, max_connections| Listener::tcp(name, address, max_connections, sharing);
+        let http = listen_address(&settings.host, settings.port).context("HOST")?;
         Ok(Listeners {
             grpc: match &settings.grpc_uds {
                 Some(path) => Listener::unix("grpc", path, max_connections)?,
@@ -112,8 +115,8 @@ impl Listeners {
                     max_connections,
                 )?,
             },
-            http: tcp("http", listen_address(&settings.host, settings.port).context("HOST")?, max_connections)?,
-            admin: tcp("admin", state.settings.admin.listen_address()?, MAX_ADMIN_CONNECTIONS)?,
+            http: tcp("http", http, max_connections)?,
+            admin: tcp("admin", state.settings.admin.listen_address(http)?, MAX_ADMIN_CONNECTIONS)?,
             prometheus: match state.telemetry.prometheus_endpoint() {
                 Some((address, path)) => Some((tcp("prometheus", address, MAX_ADMIN_CONNECTIONS)?, path.into())),
                 None => None,
@@ -126,17 +129,20 @@ impl Listeners {
         let prometheus = self.prometheus.map(|(listener, path)| {
             listener.run(move |accepted| {
                 let (metrics, path) = (state.metrics.clone(), path.clone());
-                serve_on_control_thread(accepted, state.clone(), async move |request| {
+                spawn_local(serve_on_control_thread(accepted, state.clone(), async move |request| {
                     match request.uri().path() == &*path {
                         true => metrics.respond().await,
                         false => text(StatusCode::NOT_FOUND, format!("metrics are at {path}\n")),
                     }
-                });
+                }));
             })
         });
         let admin = self.admin.run(|accepted| {
-            let admin = admin.clone();
-            serve_on_control_thread(accepted, state.clone(), async move |request| admin.handle(request).await);
+            let Some((peer, local)) = accepted.addresses() else { return };
+            let (admin, ends) = (admin.clone(), ConnectionEnds { peer, local });
+            let lifetime = if admin.answers_on(ends) { Duration::MAX } else { PROBE_CONNECTION_TIME };
+            let handle = async move |request| admin.handle(request, ends).await;
+            spawn_local(timeout(lifetime, serve_on_control_thread(accepted, state.clone(), handle)));
         });
         let http = self.http.run(|accepted| workers.assign(accepted, Protocol::Http));
         let grpc = self
@@ -146,20 +152,18 @@ impl Listeners {
     }
 }
 
-fn serve_on_control_thread(
+async fn serve_on_control_thread(
     accepted: AcceptedSocket,
     state: Arc<ServerState>,
     handle: impl AsyncFn(http::Request<Incoming>) -> Response + 'static,
 ) {
-    spawn_local(async move {
-        let Ok((stream, _permit)) = accepted.register() else { return };
-        let handle = &handle;
-        let in_time = |request| async move {
-            let late = |_| text(StatusCode::REQUEST_TIMEOUT, format!("a request may take {ADMIN_REQUEST_TIMEOUT:?}\n"));
-            timeout(ADMIN_REQUEST_TIMEOUT, handle(request)).await.unwrap_or_else(late)
-        };
-        connection::serve_http(stream, in_time, &state.settings.server, &state.closing).await;
-    });
+    let Ok((stream, _permit)) = accepted.register() else { return };
+    let handle = &handle;
+    let in_time = |request| async move {
+        let late = |_| text(StatusCode::REQUEST_TIMEOUT, format!("a request may take {ADMIN_REQUEST_TIMEOUT:?}\n"));
+        timeout(ADMIN_REQUEST_TIMEOUT, handle(request)).await.unwrap_or_else(late)
+    };
+    connection::serve_http(stream, in_time, &state.settings.server, &state.closing).await;
 }
 
 /// Whether `SHUTDOWN_DELAY` applies.

@@ -47,6 +47,12 @@ pub struct AcceptedSocket {
 }
 
 impl AcceptedSocket {
+    /// The peer's address and the one that it dialled. It is `None` on a Unix socket, or if the peer has gone.
+    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        let Either::Left(socket) = &self.socket else { return None };
+        Some((socket.peer_addr().ok()?.ip(), socket.local_addr().ok()?.ip()))
+    }
+
     /// Registers the socket with this thread's runtime. It counts against the listener's limit until the permit is
     /// dropped.
     pub fn register(self) -> io::Result<(Stream, OwnedSemaphorePermit)> {

@@ -2,7 +2,10 @@
 
 use crate::limiter::BucketOutcome;
 
-pub const KINDS: [&str; 5] = ["total_hits", "within_limit", "near_limit", "over_limit", "shadow_mode"];
+pub const KINDS: [&str; 6] =
+    ["total_hits", "within_limit", "near_limit", "over_limit", "shadow_mode", "total_negative_hits"];
+/// The position in [`KINDS`] of the hits that refunds give back.
+pub const REFUNDED: usize = 5;
 
 /// The cost of a call, and how full it left a bucket.
 pub struct Usage {
@@ -20,8 +23,8 @@ pub fn near_threshold(capacity: u64, ratio: f32) -> u64 {
     (capacity as f32 * ratio) as u64
 }
 
-/// One count for each of [`KINDS`].
-pub fn split(usage: &Usage, outcome: BucketOutcome, shadow_rule: bool) -> [u64; KINDS.len()] {
+/// One count for each of the [`KINDS`] before [`REFUNDED`].
+pub fn split(usage: &Usage, outcome: BucketOutcome, shadow_rule: bool) -> [u64; REFUNDED] {
     let Usage { cost, used, capacity, threshold } = *usage;
     match outcome {
         BucketOutcome::Allowed | BucketOutcome::FailureAllowed => {

@@ -95,6 +95,9 @@ impl MetricsObserver {
             for (counter, count) in row.hits.iter().zip(hits::split(&usage, outcome, shadow_rule)) {
                 counter.add(count);
             }
+            if bucket.cost < 0 {
+                row.hits[hits::REFUNDED].add(bucket.cost.unsigned_abs());
+            }
         }
     }
 }

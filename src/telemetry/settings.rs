@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -58,15 +59,19 @@ pub(super) struct PrometheusSettings {
     /// Report ratelimit_service_response_time_seconds in milliseconds
     #[arg(long, env = "PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS", bool_default = false)]
     pub prometheus_response_time_as_milliseconds: bool,
+
+    /// A statsd_exporter mapping, of which only the unit of the response time is followed
+    #[arg(long, env = "PROMETHEUS_MAPPER_YAML", value_name = "FILE")]
+    pub prometheus_mapper_yaml: Option<PathBuf>,
 }
 
 #[derive(Clone, clap::Args)]
 pub(super) struct StatsdSettings {
-    /// Send envoyproxy/ratelimit's stats to statsd over TCP [default: true if STATSD_HOST is set]
+    /// Send envoyproxy/ratelimit's stats to statsd [default: true if STATSD_HOST is set]
     #[arg(long, env = "USE_STATSD", bool_default = None)]
     pub use_statsd: Option<bool>,
 
-    /// Send them to DogStatsD over UDP instead
+    /// Send them to DogStatsD instead, always over UDP
     #[arg(long, env = "USE_DOG_STATSD", bool_default = false)]
     pub use_dog_statsd: bool,
 
@@ -82,6 +87,10 @@ pub(super) struct StatsdSettings {
     #[arg(long, env = "STATSD_PORT", value_name = "PORT", default_value = "8125")]
     pub statsd_port: u16,
 
+    /// How stats go to plain statsd
+    #[arg(long, env = "STATSD_PROTOCOL", value_name = "PROTOCOL", ignore_case = true, default_value = "tcp")]
+    pub statsd_protocol: StatsdProtocol,
+
     /// How often stats go to statsd
     #[arg(long, env = "STATS_FLUSH_INTERVAL", value_name = "DURATION", value_parser = parse::timeout,
           default_value = "10s")]
@@ -91,6 +100,15 @@ pub(super) struct StatsdSettings {
     #[arg(long, env = "EXTRA_TAGS", value_name = "KEY:VALUE,...", value_parser = tags, default_value = "",
           hide_default_value = true)]
     pub extra_tags: Tags,
+}
+
+/// The aliases are Go's other names for these networks.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum StatsdProtocol {
+    #[value(aliases = ["tcp4", "tcp6"])]
+    Tcp,
+    #[value(aliases = ["udp4", "udp6"])]
+    Udp,
 }
 
 /// Sorted by key.

@@ -8,16 +8,35 @@ use http::uri::Authority;
 use http::{Method, StatusCode};
 use subtle::ConstantTimeEq;
 
-use super::HttpError;
+use super::{AdminSettings, HttpError};
+
+/// The two ends of a connection to the admin port.
+#[derive(Clone, Copy)]
+pub struct ConnectionEnds {
+    pub peer: IpAddr,
+    /// The address that the peer dialled.
+    pub local: IpAddr,
+}
 
 /// Checks the token, and defends against DNS rebinding and cross-site requests.
 pub(super) struct AccessControl {
     token: Option<String>,
+    loopback_only: bool,
 }
 
 impl AccessControl {
-    pub fn new(token: Option<&str>) -> AccessControl {
-        AccessControl { token: token.map(str::to_owned) }
+    pub fn new(settings: &AdminSettings) -> AccessControl {
+        AccessControl { token: settings.token().map(str::to_owned), loopback_only: settings.is_loopback_only() }
+    }
+
+    /// The port may listen on more addresses than the API answers at. A loopback peer proves nothing by itself, since
+    /// Istio's sidecar passes on remote calls from 127.0.0.6, to the pod's address.
+    pub fn check_connection(&self, ends: ConnectionEnds) -> Result<(), HttpError> {
+        let [peer, local] = [ends.peer, ends.local].map(|address| address.to_canonical().is_loopback());
+        if (local || !self.loopback_only) && (peer || self.token.is_some()) {
+            return Ok(());
+        }
+        Err(forbidden("the admin API answers only on loopback, unless both ADMIN_TOKEN and DEBUG_HOST are set"))
     }
 
     /// A site that points its own name at 127.0.0.1 becomes same-origin with this port, but still sends that name.
@@ -78,4 +97,29 @@ fn header(request: &Parts, name: impl AsHeaderName) -> Option<&str> {
 
 fn forbidden(message: &str) -> HttpError {
     HttpError::new(StatusCode::FORBIDDEN, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn listening_for_probes_does_not_widen_where_the_api_answers() {
+        // The last three say whether it answers: with no token, with a token, and with a token and `DEBUG_HOST`.
+        for (peer, local, expected) in [
+            ("127.0.0.1", "127.0.0.1", [true, true, true]),
+            ("::ffff:127.0.0.1", "::ffff:127.0.0.1", [true, true, true]),
+            ("::1", "::1", [true, true, true]),
+            ("192.0.2.9", "192.0.2.1", [false, false, true]),
+            ("::ffff:127.0.0.6", "::ffff:192.0.2.1", [false, false, true]),
+            ("192.0.2.9", "127.0.0.1", [false, true, true]),
+        ] {
+            let ends = ConnectionEnds { peer: peer.parse().unwrap(), local: local.parse().unwrap() };
+            let answers =
+                [(None, true), (Some("secret"), true), (Some("secret"), false)].map(|(token, loopback_only)| {
+                    AccessControl { token: token.map(Into::into), loopback_only }.check_connection(ends).is_ok()
+                });
+            assert_eq!(answers, expected, "from {peer} to {local}");
+        }
+    }
 }

@@ -15,6 +15,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 
 use self::access::AccessControl;
+pub use self::access::ConnectionEnds;
 pub use self::endpoints::Endpoint;
 pub use self::settings::AdminSettings;
 use super::reply::{HttpError, Response, json, respond, text};
@@ -56,11 +57,16 @@ pub struct Admin {
 impl Admin {
     pub fn new(settings: &AdminSettings, engine: Arc<Engine>, fleet: Fleet, limiter: Rc<Limiter>) -> Rc<Admin> {
         let operator = Operator::new(engine.rules().clone(), engine.stores(), fleet, limiter);
-        Rc::new(Admin { access: AccessControl::new(settings.token()), rules: engine.rules().clone(), operator })
+        Rc::new(Admin { access: AccessControl::new(settings), rules: engine.rules().clone(), operator })
     }
 
-    pub async fn handle(&self, request: http::Request<Incoming>) -> Response {
-        let mut response = self.route(request).await.unwrap_or_else(|failure| {
+    /// Whether a connection can get more than the answer to a probe.
+    pub fn answers_on(&self, ends: ConnectionEnds) -> bool {
+        self.access.check_connection(ends).is_ok()
+    }
+
+    pub async fn handle(&self, request: http::Request<Incoming>, ends: ConnectionEnds) -> Response {
+        let mut response = self.route(request, ends).await.unwrap_or_else(|failure| {
             let mut response = failure.response();
             if failure.status == StatusCode::UNAUTHORIZED {
                 response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -71,11 +77,15 @@ impl Admin {
         response
     }
 
-    async fn route(&self, request: http::Request<Incoming>) -> Result<Response, HttpError> {
+    async fn route(&self, request: http::Request<Incoming>, ends: ConnectionEnds) -> Result<Response, HttpError> {
         let (head, body) = request.into_parts();
-        self.access.check_host(&head)?;
+        let is_read = matches!(head.method, Method::GET | Method::HEAD);
+        if let Err(refusal) = self.access.check_connection(ends).and_then(|()| self.access.check_host(&head)) {
+            // Charts for envoyproxy/ratelimit probe this path at the pod's address.
+            return if is_read && head.uri.path() == "/" { Ok(text(StatusCode::OK, "")) } else { Err(refusal) };
+        }
         let asset = ASSETS.into_iter().find(|(path, ..)| *path == head.uri.path());
-        if let (&Method::GET | &Method::HEAD, Some((_, content_type, content))) = (&head.method, asset) {
+        if let Some((_, content_type, content)) = asset.filter(|_| is_read) {
             return Ok(respond(StatusCode::OK, content_type, content));
         }
         self.access.check_caller(&head)?;

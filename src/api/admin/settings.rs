@@ -9,9 +9,9 @@ use crate::settings::parse;
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Admin port")]
 pub struct AdminSettings {
-    /// The address of the admin API and the status page; loopback unless there is an admin token
-    #[arg(long, env = "DEBUG_HOST", value_name = "HOST", default_value = "127.0.0.1")]
-    pub debug_host: String,
+    /// The address of the admin API and the status page; loopback unless there is an admin token [default: 127.0.0.1]
+    #[arg(long, env = "DEBUG_HOST", value_name = "HOST")]
+    debug_host: Option<String>,
 
     /// The port of the admin API and the status page
     #[arg(long, env = "DEBUG_PORT", value_name = "PORT", default_value_t = 6070)]
@@ -23,13 +23,20 @@ pub struct AdminSettings {
 }
 
 impl AdminSettings {
-    /// Where to listen: on loopback whatever `DEBUG_HOST` says, unless there is a token.
-    pub fn listen_address(&self) -> anyhow::Result<SocketAddr> {
+    /// Where to listen. That is every interface if probes may come from where the admin API does not answer: when
+    /// `DEBUG_HOST` asks for more than it gets, or is unset while the HTTP port is on every interface.
+    pub fn listen_address(&self, http: SocketAddr) -> anyhow::Result<SocketAddr> {
         let (asked, granted) = self.addresses()?;
         if asked != granted {
-            tracing::warn!(%asked, "the admin port stays on loopback, because ADMIN_TOKEN is not set");
+            tracing::warn!(%asked, "the admin API stays on loopback, because ADMIN_TOKEN is not set");
         }
-        Ok(granted)
+        let takes_probes = asked != granted || (self.debug_host.is_none() && http.ip().is_unspecified());
+        Ok(if takes_probes { (Ipv4Addr::UNSPECIFIED, self.debug_port).into() } else { granted })
+    }
+
+    /// Whether the admin API answers only at loopback addresses, wherever the port listens.
+    pub(super) fn is_loopback_only(&self) -> bool {
+        self.addresses().map_or(true, |(_, granted)| granted.ip().is_loopback())
     }
 
     /// Where a command finds the replica that runs on this host with these settings.
@@ -48,12 +55,16 @@ impl AdminSettings {
         self.admin_token.as_deref().map(str::trim).filter(|token| !token.is_empty())
     }
 
-    /// The address that was asked for, and the one to listen on.
+    /// The address that was asked for, and the one at which the admin API answers.
     fn addresses(&self) -> anyhow::Result<(SocketAddr, SocketAddr)> {
         let sendable = self.token().is_none_or(|token| token.bytes().all(|byte| matches!(byte, b' '..=b'~')));
         ensure!(sendable, "ADMIN_TOKEN must be printable ASCII, since it is sent in a header");
         // An empty host means IPv4, so that a command also finds the port on a machine without IPv6.
-        let host = if self.debug_host.is_empty() { "0.0.0.0" } else { &self.debug_host };
+        let host = match self.debug_host.as_deref() {
+            None => "127.0.0.1",
+            Some("") => "0.0.0.0",
+            Some(host) => host,
+        };
         let asked = parse::listen_address(host, self.debug_port).context("DEBUG_HOST")?;
         let may_listen = asked.ip().is_loopback() || self.token().is_some();
         Ok((asked, if may_listen { asked } else { (Ipv4Addr::LOCALHOST, self.debug_port).into() }))
@@ -64,28 +75,33 @@ impl AdminSettings {
 mod tests {
     use super::*;
 
-    fn settings(host: &str, token: Option<&str>) -> AdminSettings {
-        AdminSettings { debug_host: host.into(), debug_port: 6070, admin_token: token.map(Into::into) }
+    fn settings(host: Option<&str>, token: Option<&str>) -> AdminSettings {
+        AdminSettings { debug_host: host.map(Into::into), debug_port: 6070, admin_token: token.map(Into::into) }
     }
 
     #[test]
-    fn only_a_token_lets_the_port_leave_loopback() {
-        for (host, token, listens, found_at) in [
-            ("0.0.0.0", None, "127.0.0.1:6070", "127.0.0.1:6070"),
-            ("", Some(" \n"), "127.0.0.1:6070", "127.0.0.1:6070"),
-            ("::", None, "127.0.0.1:6070", "127.0.0.1:6070"),
-            ("::1", None, "[::1]:6070", "[::1]:6070"),
-            ("0.0.0.0", Some("secret"), "0.0.0.0:6070", "127.0.0.1:6070"),
-            ("[::]", Some("secret"), "[::]:6070", "[::1]:6070"),
+    fn only_a_token_and_a_host_let_the_api_leave_loopback() {
+        for (http, host, token, listens, loopback_only, found_at) in [
+            ("127.0.0.1:80", None, None, "127.0.0.1:6070", true, "127.0.0.1:6070"),
+            ("0.0.0.0:80", None, None, "0.0.0.0:6070", true, "127.0.0.1:6070"),
+            ("[::]:80", None, Some("secret"), "0.0.0.0:6070", true, "127.0.0.1:6070"),
+            ("0.0.0.0:80", Some("::1"), None, "[::1]:6070", true, "[::1]:6070"),
+            ("127.0.0.1:80", Some("0.0.0.0"), None, "0.0.0.0:6070", true, "127.0.0.1:6070"),
+            ("127.0.0.1:80", Some(""), Some(" \n"), "0.0.0.0:6070", true, "127.0.0.1:6070"),
+            ("127.0.0.1:80", Some("0.0.0.0"), Some("secret"), "0.0.0.0:6070", false, "127.0.0.1:6070"),
+            ("127.0.0.1:80", Some("[::]"), Some("secret"), "[::]:6070", false, "[::1]:6070"),
+            ("0.0.0.0:80", Some("192.0.2.1"), Some("secret"), "192.0.2.1:6070", false, "192.0.2.1:6070"),
         ] {
-            assert_eq!(settings(host, token).listen_address().unwrap().to_string(), listens);
-            assert_eq!(settings(host, token).local_address().unwrap().to_string(), found_at);
+            let settings = settings(host, token);
+            assert_eq!(settings.listen_address(http.parse().unwrap()).unwrap().to_string(), listens);
+            assert_eq!(settings.is_loopback_only(), loopback_only);
+            assert_eq!(settings.local_address().unwrap().to_string(), found_at);
         }
     }
 
     #[test]
     fn a_token_that_no_header_can_carry_is_refused_without_being_shown() {
-        let error = settings("::1", Some("gehéim")).listen_address().unwrap_err().to_string();
+        let error = settings(Some("::1"), Some("gehéim")).local_address().unwrap_err().to_string();
         assert!(error.contains("ADMIN_TOKEN") && !error.contains("geh"), "{error}");
     }
 }

@@ -1,5 +1,6 @@
 //! Derives envoyproxy/ratelimit's stats from our counters, so that its dashboards and alerts keep working.
 
+mod mapper_file;
 mod mogrifier;
 mod prometheus;
 mod statsd;

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use prometheus::proto::{Counter, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
+use super::mapper_file::{self, MILLIS_PER_SECOND};
 use super::{ERROR_PREFIX, RULE_PREFIX, StatDeltas, TOTAL_REQUESTS, response_times};
 use crate::telemetry::counts::Counts;
 use crate::telemetry::gatherer::histogram_metric;
 use crate::telemetry::settings::PrometheusSettings;
 
+pub(super) const RESPONSE_TIME_NAME: &str = "ratelimit_service_response_time_seconds";
 const METHOD: (&str, &str) = ("grpc_method", "ShouldRateLimit");
 
 type Labels = Vec<(&'static str, String)>;
@@ -23,7 +25,9 @@ pub struct PrometheusMapper {
 
 impl PrometheusMapper {
     pub fn new(settings: &PrometheusSettings, counts: &Arc<Counts>) -> PrometheusMapper {
-        let units_per_second = if settings.prometheus_response_time_as_milliseconds { 1000.0 } else { 1.0 };
+        let from_file = settings.prometheus_mapper_yaml.as_deref().and_then(mapper_file::response_time_units);
+        let from_flag = settings.prometheus_response_time_as_milliseconds.then_some(MILLIS_PER_SECOND);
+        let units_per_second = from_flag.or(from_file).unwrap_or(1.0);
         PrometheusMapper { deltas: StatDeltas::new(counts), totals: BTreeMap::new(), units_per_second }
     }
 
@@ -57,7 +61,7 @@ impl PrometheusMapper {
         }
         scaled.set_bucket(buckets);
         scaled.set_sample_sum(seconds.get_sample_sum() * self.units_per_second);
-        let mut family = family("ratelimit_service_response_time_seconds", MetricType::HISTOGRAM);
+        let mut family = family(RESPONSE_TIME_NAME, MetricType::HISTOGRAM);
         family.set_metric(vec![histogram_metric(vec![pair(METHOD)], scaled)]);
         family
     }

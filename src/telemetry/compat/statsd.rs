@@ -1,4 +1,4 @@
-//! Sends the stats to statsd over TCP, or to DogStatsD over UDP.
+//! Sends the stats to statsd over TCP or UDP, or to DogStatsD.
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
@@ -16,11 +16,18 @@ use crate::settings::parse::given;
 use crate::telemetry::counts::Counts;
 use crate::telemetry::gatherer::Gatherer;
 use crate::telemetry::outage_log::OutageLog;
-use crate::telemetry::settings::StatsdSettings;
+use crate::telemetry::settings::{StatsdProtocol, StatsdSettings, variable};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(2);
 /// What fits an Ethernet frame.
 const DATAGRAM_BYTES: usize = 1432;
+/// The variables that Datadog's libraries turn into tags on every stat, and the tags' names.
+const DATADOG_TAGS: [(&str, &str); 4] = [
+    ("DD_ENTITY_ID", "dd.internal.entity_id"),
+    ("DD_ENV", "env"),
+    ("DD_SERVICE", "service"),
+    ("DD_VERSION", "version"),
+];
 
 /// A handle on the statsd client. Its flushing thread ends when this is dropped.
 pub struct Statsd(Arc<Mutex<StatsdClient>>);
@@ -29,6 +36,7 @@ pub struct Statsd(Arc<Mutex<StatsdClient>>);
 struct StatsdClient {
     settings: StatsdSettings,
     mogrifiers: Vec<Mogrifier>,
+    datadog_tags: Vec<(String, String)>,
     gatherer: Gatherer,
     deltas: StatDeltas,
     /// How many calls in each bucket of the response time have been sent.
@@ -48,7 +56,9 @@ impl Statsd {
         }
         let keys = settings.use_dog_statsd_mogrifiers.iter().map(|key| key.trim());
         let keys = keys.filter(|key| settings.use_dog_statsd && !key.is_empty());
+        let datadog_tag = |(name, tag): (&str, &str)| Some((tag.to_owned(), variable(name)?));
         let client = Arc::new(Mutex::new(StatsdClient {
+            datadog_tags: DATADOG_TAGS.into_iter().filter_map(datadog_tag).collect(),
             settings: settings.clone(),
             mogrifiers: keys.map(Mogrifier::from_environment).collect::<Result<_, _>>()?,
             gatherer: gatherer.clone(),
@@ -81,7 +91,7 @@ impl StatsdClient {
         // UDP cannot tell that nothing listens, and agents on `localhost` often listen on IPv4 alone.
         addresses.sort_by_key(SocketAddr::is_ipv6);
         let no_address = || io::Error::other("STATSD_HOST has no address");
-        if self.settings.use_dog_statsd {
+        if self.settings.use_dog_statsd || self.settings.statsd_protocol == StatsdProtocol::Udp {
             return send_datagrams(*addresses.first().ok_or_else(no_address)?, &self.take_lines());
         }
         // Each flush connects before it takes the counts, so that none are lost while the server restarts.
@@ -119,7 +129,8 @@ impl StatsdClient {
         }
         let renamed = self.mogrifiers.iter().find_map(|mogrifier| mogrifier.apply(stat));
         let (name, own) = renamed.unwrap_or_else(|| (stat.into(), Default::default()));
-        let tags = extra.chain(&own).map(|(key, value)| format!("{key}:{}", value.replace([',', '|'], "_")));
+        let tags = self.datadog_tags.iter().map(|(key, value)| (key, value)).chain(extra).chain(&own);
+        let tags = tags.map(|(key, value)| format!("{key}:{}", value.replace([',', '|', '\n'], "_")));
         let tags = tags.collect::<Vec<_>>().join(",");
         format!("{name}:{value}{}{tags}\n", if tags.is_empty() { "" } else { "|#" })
     }

@@ -33,13 +33,18 @@ pub struct Otlp {
     tracer: Option<SdkTracerProvider>,
     /// Whether a call is traced only if its caller traces it.
     follows_caller: bool,
+    /// Whether envoyproxy/ratelimit's variables are set. Its collector may take nothing but spans.
+    has_go_settings: bool,
+    /// `TRACING_EXPORTER_PROTOCOL`.
+    go_protocol: Option<String>,
 }
 
 /// Builds the exporter of one signal. Those of metrics and spans have the same methods, but no trait for them.
 macro_rules! exporter {
     ($exporter:ty, $signal:expr, $protocol:expr) => {{
         let builder = <$exporter>::builder();
-        let built = if $signal.uses_grpc($protocol)? {
+        let protocol = $signal.protocol($protocol)?;
+        let built = if protocol == Protocol::Grpc {
             let _runtime = grpc_runtime()?.enter();
             // Left to itself, the exporter trusts no certificate at all.
             match $signal.uses_tls() {
@@ -47,7 +52,7 @@ macro_rules! exporter {
                 false => builder.with_tonic().build(),
             }
         } else {
-            builder.with_http().with_http_client($signal.http_client()?).with_protocol(Protocol::HttpBinary).build()
+            builder.with_http().with_http_client($signal.http_client()?).with_protocol(protocol).build()
         };
         LoggingExporter::new(built.with_context(|| format!("cannot export {}", $signal.what))?, $signal.what)
     }};
@@ -61,8 +66,9 @@ impl Otlp {
         let follows_caller =
             settings.tracing_enabled.is_none() && rate.is_none() && variable("OTEL_TRACES_SAMPLER").is_none();
         let mut tracer = None;
-        if TRACES.enabled(settings.tracing_enabled) {
-            let exporter = exporter!(SpanExporter, TRACES, given(&settings.tracing_exporter_protocol));
+        let go_protocol = given(&settings.tracing_exporter_protocol);
+        if TRACES.enabled(settings.tracing_enabled, TRACES.variable("ENDPOINT").is_some()) {
+            let exporter = exporter!(SpanExporter, TRACES, go_protocol);
             let mut builder =
                 SdkTracerProvider::builder().with_resource(resource.clone()).with_batch_exporter(exporter);
             if let Some(rate) = rate {
@@ -70,15 +76,20 @@ impl Otlp {
             }
             tracer = Some(builder.build());
         }
-        Ok(Otlp { resource, tracer, follows_caller })
+        let has_go_settings = settings.tracing_enabled.is_some() || go_protocol.is_some();
+        Ok(Otlp { resource, tracer, follows_caller, has_go_settings, go_protocol: go_protocol.map(str::to_owned) })
     }
 
     /// A provider that sends its metrics to the collector, if one is configured.
     pub fn meter_provider(&self) -> anyhow::Result<Option<MeterProviderBuilder>> {
-        if !METRICS.enabled(None) {
+        let has_own_endpoint = METRICS.own_variable("ENDPOINT").is_some();
+        let has_endpoint = has_own_endpoint || (!self.has_go_settings && METRICS.variable("ENDPOINT").is_some());
+        if !METRICS.enabled(None, has_endpoint) {
             return Ok(None);
         }
-        let exporter = exporter!(MetricExporter, METRICS, None);
+        // Metrics that share the spans' endpoint must speak its protocol.
+        let follows_spans = !has_own_endpoint && METRICS.variable("PROTOCOL").is_none();
+        let exporter = exporter!(MetricExporter, METRICS, self.go_protocol.as_deref().filter(|_| follows_spans));
         Ok(Some(SdkMeterProvider::builder().with_resource(self.resource.clone()).with_periodic_exporter(exporter)))
     }
 
@@ -105,17 +116,20 @@ const TRACES: OtlpSignal = OtlpSignal { name: "TRACES", what: "spans over OTLP" 
 
 impl OtlpSignal {
     fn variable(&self, suffix: &str) -> Option<String> {
-        variable(&format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name))
-            .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{suffix}")))
+        self.own_variable(suffix).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{suffix}")))
     }
 
-    fn enabled(&self, asked: Option<bool>) -> bool {
+    fn own_variable(&self, suffix: &str) -> Option<String> {
+        variable(&format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name))
+    }
+
+    fn enabled(&self, asked: Option<bool>, by_default: bool) -> bool {
         if is_true(variable("OTEL_SDK_DISABLED")) {
             return false;
         }
         let name = format!("OTEL_{}_EXPORTER", self.name);
         let Some(exporters) = variable(&name).map(|list| list.to_ascii_lowercase()) else {
-            return asked.unwrap_or_else(|| self.variable("ENDPOINT").is_some());
+            return asked.unwrap_or(by_default);
         };
         let exporters: Vec<_> = exporters.split(',').map(str::trim).collect();
         for other in exporters.iter().filter(|exporter| !["otlp", "none", "prometheus"].contains(exporter)) {
@@ -124,13 +138,16 @@ impl OtlpSignal {
         asked.unwrap_or(exporters.contains(&"otlp"))
     }
 
-    fn uses_grpc(&self, chosen: Option<&str>) -> anyhow::Result<bool> {
+    fn protocol(&self, chosen: Option<&str>) -> anyhow::Result<Protocol> {
         let source = if chosen.is_some() { "TRACING_EXPORTER_PROTOCOL" } else { "OTEL_EXPORTER_OTLP_PROTOCOL" };
         let protocol = chosen.map(str::to_owned).or_else(|| self.variable("PROTOCOL"));
         match protocol.map(|protocol| protocol.to_ascii_lowercase()).as_deref() {
-            Some("grpc") => Ok(true),
-            None | Some("http" | "http/protobuf") => Ok(false),
-            Some(other) => bail!("{source}: cannot send {} as {other}; use grpc or http/protobuf", self.what),
+            Some("grpc") => Ok(Protocol::Grpc),
+            None | Some("http" | "http/protobuf") => Ok(Protocol::HttpBinary),
+            Some("http/json") => Ok(Protocol::HttpJson),
+            Some(other) => {
+                bail!("{source}: cannot send {} as {other}; use grpc, http/protobuf or http/json", self.what)
+            }
         }
     }
 

@@ -21,9 +21,24 @@ fn statuses(replica: &Tidegate, headers: &[(&str, &str)]) -> Vec<u16> {
 fn a_go_manifest_starts_on_loopback_and_serves_rlconfig() {
     let rules = "{domain: api, descriptors: [{key: user, rate_limit: {unit: hour, requests_per_unit: 7}}]}";
     let replica = Tidegate::with_rules(rules).env("DEBUG_HOST", "0.0.0.0").start();
-    assert!(replica.wait_for_log(r#""listener":"admin""#).contains("127.0.0.1:"));
     replica.wait_for_log("stays on loopback");
     assert!(http::get(&replica.admin_url("/rlconfig")).body.contains("api.user: unit=HOUR requests_per_unit=7"));
+    expect(0, replica.cli(&["status"]));
+}
+
+#[test]
+fn in_the_image_a_probe_gets_a_bare_200_and_nothing_more() {
+    let is_on_loopback = |replica: &Tidegate| replica.wait_for_log(r#""listener":"admin""#).contains("127.0.0.1:");
+    assert!(is_on_loopback(&Tidegate::with_rules(RULES).start()));
+    let replica = Tidegate::with_rules(RULES).env("HOST", "0.0.0.0").start();
+    assert!(!is_on_loopback(&replica));
+
+    let pod = [("host", "192.0.2.1:6070")];
+    let probe = http::get_with(&replica.admin_url("/"), &pod);
+    assert_eq!((probe.status, probe.body.as_str()), (200, ""));
+    assert_eq!(statuses(&replica, &pod), [403; 6]);
+    assert_eq!(http::get_with(&replica.admin_url("/main.js"), &pod).status, 403);
+    assert!(http::get(&replica.admin_url("/")).body.contains("<html"));
     expect(0, replica.cli(&["status"]));
 }
 

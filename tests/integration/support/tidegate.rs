@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -138,7 +138,9 @@ impl Tidegate {
     /// The address that `grpc`, `http`, `admin` or `prometheus` is served on.
     #[track_caller]
     pub fn address(&self, listener: &str) -> SocketAddr {
-        eventually_some(&format!("the {listener} listener is logged"), || self.find_listener(listener)).parse().unwrap()
+        let logged = eventually_some(&format!("the {listener} listener is logged"), || self.find_listener(listener));
+        let address: SocketAddr = logged.parse().unwrap();
+        if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address }
     }
 
     /// A client with a connection of its own.

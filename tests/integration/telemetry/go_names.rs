@@ -57,6 +57,7 @@ fn prometheus_gets_the_default_mappers_names_on_the_go_address() {
     client.admitted(&Call::new("mongo", "database=users").request_hits(3), 5);
     client.admitted(&Call::new("mongo", "trial=a"), 3);
     client.check("mongo", "remote_address=10.0.0.1");
+    client.send(&Call::new("mongo", "database=users").refund(4));
     client.check("mongo", "a=1, b=2, c=3");
     client.check("mongo", "a=1, b=2, d=3");
     client.try_send(&Call::new("", "a=1")).unwrap_err();
@@ -67,13 +68,14 @@ fn prometheus_gets_the_default_mappers_names_on_the_go_address() {
         r#"rate_limit_within_limit{domain="mongo",key1="database_users"} 9"#,
         r#"rate_limit_near_limit{domain="mongo",key1="database_users"} 2"#,
         r#"rate_limit_over_limit{domain="mongo",key1="database_users"} 5"#,
+        r#"rate_limit_total_negative_hits{domain="mongo",key1="database_users"} 4"#,
         r#"rate_limit_over_limit{domain="mongo",key1="trial"} 2"#,
         r#"rate_limit_shadow_mode{domain="mongo",key1="trial"} 2"#,
         r#"rate_limit_total_hits{domain="mongo",key1="remote_address_10_0_0_1"} 1"#,
         r#"rate_limit_total_hits{domain="mongo",key1="a",key2="b"} 2"#,
         r#"should_rate_limit_error{err_type="service_error"} 1"#,
-        r#"total_requests{grpc_method="ShouldRateLimit"} 12"#,
-        r#"response_time_seconds_count{grpc_method="ShouldRateLimit"} 11"#,
+        r#"total_requests{grpc_method="ShouldRateLimit"} 13"#,
+        r#"response_time_seconds_count{grpc_method="ShouldRateLimit"} 12"#,
         "config_load_success 1",
     ] {
         assert!(text.contains(&format!("\nratelimit_service_{line}\n")), "no {line} in {text}");
@@ -90,6 +92,29 @@ fn response_time_can_be_in_milliseconds() {
     let seconds = sum("tidegate_decision_duration_seconds_sum");
     assert_eq!(sum("ratelimit_service_response_time_seconds_sum"), seconds * 1000.0);
     assert!(metric(&text, "ratelimit_service_response_time_seconds_bucket", &[("le", "20")]).is_some());
+}
+
+#[test]
+fn a_mapper_file_sets_the_unit_of_the_response_time_and_the_rest_is_logged() {
+    let time = "{match: 'ratelimit_server.*.response_time', name: ratelimit_service_response_time_seconds";
+    let hits = "{match: 'ratelimit.service.rate_limit.*.*.total_hits', name: ratelimit_service_rate_limit_total_hits";
+    for (mappings, units, warning) in [
+        // The shape of Envoy Gateway's file.
+        (format!("[{hits}, labels: {{domain: $1}}}}, {time}, timer_type: histogram}}]"), 1000.0, None),
+        (format!("[{time}, scale: 0.001}}, {hits}, labels: {{team: $1}}}}]"), 1.0, Some("have no effect")),
+        ("[".into(), 1.0, Some("cannot read PROMETHEUS_MAPPER_YAML")),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("\u{feff}mappings: {mappings}\r\n")).unwrap();
+        let server = with_prometheus().env("PROMETHEUS_MAPPER_YAML", file.path()).start();
+        server.grpc().check("mongo", "database=users");
+        let text = scrape(&server);
+        let sum = |name| metric(&text, name, &[]).unwrap();
+        let seconds = sum("tidegate_decision_duration_seconds_sum");
+        assert_eq!(sum("ratelimit_service_response_time_seconds_sum"), seconds * units);
+        let logs = server.logs();
+        assert!(warning.map_or(!logs.contains("MAPPER"), |warning| logs.contains(warning)), "{logs}");
+    }
 }
 
 #[test]
@@ -164,13 +189,36 @@ fn the_last_stats_are_sent_at_shutdown_unless_statsd_is_off() {
     }
 }
 
-#[test]
-fn dogstatsd_gets_tags_from_mogrifiers() {
-    let agent = UdpSocket::bind("127.0.0.1:0").unwrap();
+/// Reads datagrams until a counter's lines that end in `suffix` add up to `total`.
+fn receive_until(agent: &UdpSocket, name: &str, suffix: &str, total: u64) -> String {
     agent.set_read_timeout(Some(PATIENCE)).unwrap();
+    let (mut lines, mut datagram) = (String::new(), [0; 2048]);
+    while counted(&lines, name, suffix) != total {
+        let length = agent.recv(&mut datagram).unwrap_or_else(|error| panic!("{error} after {lines}"));
+        lines += str::from_utf8(&datagram[..length]).unwrap();
+    }
+    lines
+}
+
+#[test]
+fn plain_statsd_can_get_datagrams_which_have_no_datadog_tags() {
+    let agent = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let builder = with_statsd(agent.local_addr().unwrap().port());
+    let server = builder.env("STATSD_PROTOCOL", "udp").env("DD_ENV", "prod").start();
+    server.grpc().admitted(&Call::new("mongo", "database=users"), 4);
+    assert!(!receive_until(&agent, &format!("{USERS}.total_hits"), "|c", 4).contains("prod"));
+}
+
+#[test]
+fn dogstatsd_gets_tags_from_mogrifiers_and_from_datadogs_variables() {
+    let agent = UdpSocket::bind("127.0.0.1:0").unwrap();
     let server = with_statsd(agent.local_addr().unwrap().port())
         .env("USE_DOG_STATSD", "true")
-        .env("EXTRA_TAGS", "env:prod")
+        .env("EXTRA_TAGS", "zone:eu")
+        .env("DD_ENTITY_ID", "pod")
+        .env("DD_ENV", "prod")
+        .env("DD_SERVICE", "limits")
+        .env("DD_VERSION", "1|2")
         .env("USE_DOG_STATSD_MOGRIFIERS", "HITS")
         .env("DOG_STATSD_MOGRIFIER_HITS_PATTERN", r"^ratelimit\.service\.rate_limit\.([^.]+)\.(.*)\.([^.]+)$")
         .env("DOG_STATSD_MOGRIFIER_HITS_NAME", "limits.$3_sum")
@@ -178,10 +226,8 @@ fn dogstatsd_gets_tags_from_mogrifiers() {
         .start();
     server.grpc().admitted(&Call::new("mongo", "database=users"), 4);
 
-    let (mut lines, mut datagram) = (String::new(), [0; 2048]);
-    while counted(&lines, "limits.total_hits_sum", "|c|#env:prod,descriptor:database_users,domain:mongo") != 4 {
-        let length = agent.recv(&mut datagram).unwrap_or_else(|error| panic!("{error} after {lines}"));
-        lines += str::from_utf8(&datagram[..length]).unwrap();
-    }
-    assert_eq!(counted(&lines, "ratelimit.service.config_load_success", "|c|#env:prod"), 1);
+    let tags = "|c|#dd.internal.entity_id:pod,env:prod,service:limits,version:1_2,zone:eu";
+    let lines =
+        receive_until(&agent, "limits.total_hits_sum", &format!("{tags},descriptor:database_users,domain:mongo"), 4);
+    assert_eq!(counted(&lines, "ratelimit.service.config_load_success", tags), 1);
 }

@@ -1,5 +1,6 @@
 //! Metrics and spans at an OTLP receiver.
 
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 
 use opentelemetry_proto::tonic::metrics::v1::metric::Data;
@@ -148,7 +149,6 @@ fn the_go_variables_choose_what_is_traced() {
     for (enabled, rate, expected) in [("true", "1", 2), ("true", "0", 1), ("false", "1", 0)] {
         let collector = Collector::start();
         let server = exporting_to(&collector.url())
-            .env("OTEL_METRICS_EXPORTER", "none")
             .env("OTEL_BSP_SCHEDULE_DELAY", "3600000")
             .env("TRACING_ENABLED", enabled)
             .env("TRACING_SAMPLING_RATE", rate)
@@ -170,6 +170,33 @@ fn the_go_variables_choose_what_is_traced() {
             );
         }
     }
+}
+
+#[test]
+fn beside_the_go_variables_metrics_are_sent_only_on_request_and_by_their_protocol() {
+    let collector = Collector::start();
+    stop(&exporting_to(&collector.url()).env("TRACING_ENABLED", "false").start());
+    let builder = exporting_to(&collector.url()).env("TRACING_EXPORTER_PROTOCOL", "grpc");
+    stop(&builder.start());
+    assert!(collector.received.lock().headers.is_empty());
+
+    let _server = builder.env("OTEL_METRICS_EXPORTER", "otlp").start();
+    eventually("metrics arrive", || !collector.received.lock().metrics.is_empty());
+    assert!(collector.received.lock().headers.iter().all(|headers| headers["content-type"] == "application/grpc"));
+}
+
+#[test]
+fn metrics_can_be_sent_as_json() {
+    let collector = TcpListener::bind("127.0.0.1:0").unwrap();
+    collector.set_nonblocking(true).unwrap();
+    let builder = exporting_to(&format!("http://{}", collector.local_addr().unwrap()));
+    let _server = builder.env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json").start();
+    let (stream, _) = eventually_some("an export arrives", || collector.accept().ok());
+    let mut request = BufReader::new(stream);
+    let head: Vec<_> = (&mut request).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    assert!(head.contains(&"content-type: application/json".into()), "{head:?}");
+    let body: serde_json::Value = serde_json::Deserializer::from_reader(request).into_iter().next().unwrap().unwrap();
+    assert!(body["resourceMetrics"].to_string().contains("tidegate_build_info"));
 }
 
 #[test]
