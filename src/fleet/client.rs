@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::activity::{Activity, MAX_ROWS};
 use super::event::Event;
 use super::keys::{DomainKeys, FleetKeys, ListReply, Scope};
-use super::replica::{ReplicaHealth, ReplicaReport, compare_rules};
+use super::replica::{ReplicaDetails, ReplicaHealth, ReplicaReport, compare_rules};
 use super::roster::Roster;
 use super::{Fleet, KillSwitch, heartbeat};
 use crate::limiter::BucketReport;
@@ -38,6 +38,8 @@ pub struct Survey {
     pub lists: Vec<ReplicaList>,
     /// For each domain of any replica, the replicas that should serve it and do not.
     pub lacking: BTreeMap<String, Vec<ReplicaHealth>>,
+    /// Of each live replica, by its name.
+    pub details: BTreeMap<String, ReplicaDetails>,
 }
 
 /// A domain's replicas.
@@ -97,7 +99,10 @@ impl FleetClient {
         let lists = join_all(domains.iter().map(|domain| self.list_from(&roster, &own, domain, in_full(domain)))).await;
         let lacking = roster.iter().flat_map(|roster| roster.lacking());
         let lacking = lacking.map(|(name, replicas)| (name.to_owned(), replicas.into_iter().cloned().collect()));
-        Survey { lists, lacking: lacking.collect() }
+        let others = roster.iter().flat_map(|roster| roster.alive());
+        let others = others.map(|member| (member.health.id.clone(), member.details.clone()));
+        let details = others.chain(self.fleet.id().map(|id| (id.to_owned(), self.fleet.details()))).collect();
+        Survey { lists, lacking: lacking.collect(), details }
     }
 
     async fn list_from(

@@ -12,7 +12,7 @@ use super::activity::rows_per_replica;
 use super::event::Event;
 use super::keys::{DomainKeys, DomainReply, FleetKeys, Heartbeat, Scope, V010Members};
 use super::polls::PollSchedule;
-use super::replica::{ReplicaHealth, ReplicaReport};
+use super::replica::{HeartbeatReport, ReplicaDetails, ReplicaHealth, ReplicaReport};
 use super::roster::{DomainList, Roster, Tally};
 use crate::bucket::Key;
 use crate::rules::{Domain, RuleSet};
@@ -104,10 +104,15 @@ impl Membership {
     /// Returns whether Redis did not count this replica as alive.
     async fn send_heartbeat(&mut self, rules: &RuleSet, health: &ReplicaHealth) -> Result<bool, StoreError> {
         let keys = FleetKeys::new(&self.store, rules, self.scope);
+        let report = HeartbeatReport {
+            health: ReplicaHealth { newest_event: self.newest_event, ..health.clone() },
+            // `status` reads only the regional Redis.
+            details: if self.scope == Scope::Regional { self.fleet.details() } else { ReplicaDetails::default() },
+        };
         let heartbeat = Heartbeat {
             replica: &health.id,
             name: &self.name,
-            report: &serde_json::json!(ReplicaHealth { newest_event: self.newest_event, ..health.clone() }).to_string(),
+            report: &serde_json::json!(report).to_string(),
             domains: &self.list,
             newest_event: self.newest_event,
         };

@@ -25,12 +25,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-pub use activity::{Activity, BucketActivity, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS};
+pub use activity::{
+    Activity, BucketActivity, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS, Unmatched, UnmatchedCounts,
+};
 pub use client::{FanoutResult, FleetClient, ReplicaList, Survey};
 pub use degraded::DegradedCalls;
 pub use kill_switch::KillSwitch;
 pub use outage::Outage;
-pub use replica::{ReplicaHealth, ReplicaReport, ServedDomain};
+pub use replica::{ReplicaDetails, ReplicaHealth, ReplicaReport, ServedDomain};
 
 use self::activity::ActivityTracker;
 use self::degraded::DegradationMonitor;
@@ -42,8 +44,11 @@ use crate::limiter::{Engine, Observer};
 use crate::rules::{Domain, RuleSet};
 
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
-/// How much of a reload error a heartbeat carries.
+/// How much of a reload error a heartbeat carries in its health, and in its details.
 const MAX_ERROR_CHARS: usize = 300;
+const MAX_WHOLE_ERROR_CHARS: usize = 16 << 10;
+/// How many rows of unmatched calls a heartbeat carries.
+pub const HEARTBEAT_ROWS: usize = 10;
 
 /// This process's membership among the replicas, and what it knows of them. It is cheap to clone, `Send` and `Sync`.
 #[derive(Clone)]
@@ -174,8 +179,16 @@ impl Fleet {
             open_breakers: nodes.iter().filter(|node| node.breaker_open).count(),
             reload_error: engine.rules().report().error.map(|error| truncate(&error, MAX_ERROR_CHARS).into_owned()),
             degraded: self.0.degradation.current(),
-            outage: Outage::latest(engine),
             newest_event: None,
+        }
+    }
+
+    fn details(&self) -> ReplicaDetails {
+        let error = self.0.engine.rules().report().error;
+        ReplicaDetails {
+            outage: Outage::latest(&self.0.engine),
+            unmatched: self.0.tracker.unmatched(HEARTBEAT_ROWS),
+            whole_reload_error: error.map(|error| truncate(&error, MAX_WHOLE_ERROR_CHARS).into_owned()),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DegradedCalls, KillSwitch, Outage};
+use super::{DegradedCalls, KillSwitch, Outage, Unmatched};
 use crate::rules::Mode;
 
 /// What a replica sends in each heartbeat. It is stored in Redis as JSON, which other releases read too.
@@ -19,11 +19,29 @@ pub struct ReplicaHealth {
     pub open_breakers: usize,
     pub reload_error: Option<String>,
     pub degraded: Vec<DegradedCalls>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub outage: Option<Outage>,
     /// The position in the log of the last event that it has acted on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub newest_event: Option<i64>,
+}
+
+/// The longer part of a heartbeat, which reports do not repeat for each domain.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReplicaDetails {
+    pub outage: Option<Outage>,
+    /// The last minute's commonest calls that nothing limited.
+    pub unmatched: Vec<Unmatched>,
+    /// The reload error, of which [`ReplicaHealth`] has only the start.
+    pub whole_reload_error: Option<String>,
+}
+
+/// A heartbeat's report, as Redis holds it.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct HeartbeatReport {
+    #[serde(flatten)]
+    pub health: ReplicaHealth,
+    #[serde(flatten)]
+    pub details: ReplicaDetails,
 }
 
 /// The rules and the mode with which a replica serves one domain.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use siphasher::sip::SipHasher13;
 
-use super::replica::{ReplicaHealth, ReplicaReport, ServedDomain};
+use super::replica::{ReplicaDetails, ReplicaHealth, ReplicaReport, ServedDomain};
 
 /// The domains of one replica. Replicas with equal lists have the same id, so Redis holds each list once.
 #[derive(Default)]
@@ -32,6 +32,7 @@ pub(super) struct Member {
     /// False if its heartbeats have stopped although it did not shut down.
     pub is_alive: bool,
     pub health: ReplicaHealth,
+    pub details: ReplicaDetails,
     pub list: Arc<DomainList>,
 }
 
@@ -114,6 +115,7 @@ mod tests {
             name: id.into(),
             is_alive,
             health: ReplicaHealth { id: id.into(), ..ReplicaHealth::default() },
+            details: ReplicaDetails::default(),
             list: Arc::new(DomainList::new(domains.iter().map(|&it| (it.into(), ServedDomain::default())).collect())),
         };
         let members = [

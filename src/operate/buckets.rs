@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, ActionError, Operator, RuleSummary, choose_domain};
 use crate::limiter::{BucketOutcome, BucketReport, InvalidRequest, MAX_ENTRIES, ceil_millis};
-use crate::rules::{Domain, Entry, RuleSet};
+use crate::rules::{Domain, Entry, Mismatch, RuleSet};
 use crate::store::StoreError;
 
 /// Reads a descriptor's buckets without spending from them.
@@ -37,6 +37,9 @@ pub struct BucketsReport {
     pub version: u64,
     pub digest: String,
     pub buckets: Vec<BucketStatus>,
+    /// Why no limit applies, if none does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mismatch: Option<Mismatch>,
     /// The replicas that have not confirmed a reset. Until they hear of it, an outage brings the old usage back there.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub silent_replicas: Vec<String>,
@@ -52,6 +55,12 @@ pub struct BucketStatus {
     pub used: u64,
     pub remaining: u64,
     pub full_in_ms: u64,
+    /// The tokens that one request takes.
+    #[serde(default)]
+    pub cost: u64,
+    /// The time until it has room for a request, or none if it never will.
+    #[serde(default)]
+    pub retry_after_ms: Option<u64>,
     /// Whether it would refuse the next request.
     pub refusing: bool,
     /// Whether it would refuse the next request if its rule were enforced.
@@ -63,7 +72,11 @@ impl Action for Inspect {
 
     async fn run(self, operator: &Operator, rules: &RuleSet) -> Result<BucketsReport, ActionError> {
         let (domain, entries) = self.0.resolve(rules)?;
-        Ok(BucketsReport::new(domain, &operator.limiter.inspect(domain, &entries).await.map_err(unavailable)?))
+        Ok(BucketsReport::new(
+            domain,
+            &entries,
+            &operator.limiter.inspect(domain, &entries).await.map_err(unavailable)?,
+        ))
     }
 
     fn target(&self) -> Option<&Target> {
@@ -83,7 +96,7 @@ impl Action for Reset {
                 "the buckets are refilled, but no other replica has confirmed it: {error}"
             ))
         })?;
-        Ok(BucketsReport { silent_replicas, ..BucketsReport::new(domain, &buckets) })
+        Ok(BucketsReport { silent_replicas, ..BucketsReport::new(domain, &entries, &buckets) })
     }
 
     fn target(&self) -> Option<&Target> {
@@ -107,7 +120,9 @@ fn unavailable(error: StoreError) -> ActionError {
 }
 
 impl BucketsReport {
-    fn new(domain: &Domain, buckets: &[BucketReport<'_>]) -> BucketsReport {
+    fn new(domain: &Domain, entries: &[Entry<'_>], buckets: &[BucketReport<'_>]) -> BucketsReport {
+        let matches = domain.lookup(entries, None);
+        let is_unmatched = matches.rate_limit.is_none() && matches.reached().next().is_none();
         let state = |bucket: &BucketReport<'_>| BucketStatus {
             rule: RuleSummary::new(bucket.rule),
             key: bucket.key.to_string(),
@@ -115,6 +130,8 @@ impl BucketsReport {
             used: bucket.used,
             remaining: bucket.limit.capacity().saturating_sub(bucket.used),
             full_in_ms: ceil_millis(bucket.until_full),
+            cost: matches.reached().find(|(rule, ..)| rule.index == bucket.rule.index).map_or(1, |(.., cost)| cost),
+            retry_after_ms: bucket.wait.map(ceil_millis),
             refusing: bucket.outcome == BucketOutcome::Denied,
             shadow_refusing: bucket.outcome == BucketOutcome::ShadowDenied,
         };
@@ -123,6 +140,7 @@ impl BucketsReport {
             version: domain.version,
             digest: domain.digest.clone(),
             buckets: buckets.iter().map(state).collect(),
+            mismatch: is_unmatched.then(|| domain.mismatch(entries)),
             silent_replicas: Vec::new(),
         }
     }

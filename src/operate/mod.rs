@@ -6,6 +6,7 @@
 mod buckets;
 mod mode;
 mod rule_summary;
+mod rules;
 mod status;
 mod top;
 
@@ -17,8 +18,9 @@ use serde::de::DeserializeOwned;
 pub use self::buckets::{BucketStatus, BucketsReport, Inspect, Reset, Target, TargetEntry};
 pub use self::mode::{ModeReport, SetMode};
 pub use self::rule_summary::RuleSummary;
+pub use self::rules::ListRules;
 pub use self::status::{DomainStatus, Status, StatusReport};
-pub use self::top::{Top, TopBucket, TopReport};
+pub use self::top::{RuleChoice, Top, TopBucket, TopReport};
 use crate::fleet::{FanoutResult, Fleet, FleetClient};
 use crate::limiter::{InvalidRequest, Limiter};
 use crate::rules::{Domain, LiveRules, RuleSet};

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Action, ActionError, Operator, RuleSummary, choose_domain, require_any_replica};
-use crate::fleet::{BucketActivity, FanoutResult, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS};
+use crate::fleet::{BucketActivity, FanoutResult, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS, Unmatched};
 use crate::rules::RuleSet;
 
 /// Collects every replica's recent traffic, and keeps the first `limit` buckets of each ranking.
@@ -14,6 +14,18 @@ pub struct Top {
     pub domain: Option<String>,
     #[serde(default, deserialize_with = "limit_from_text")]
     pub limit: Option<usize>,
+    #[serde(default)]
+    pub rules: RuleChoice,
+}
+
+/// Which rules a report lists.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RuleChoice {
+    #[default]
+    All,
+    /// Those that had traffic.
+    Active,
 }
 
 /// The traffic of the last `window_seconds`, summed over the replicas that were reached.
@@ -23,11 +35,20 @@ pub struct TopReport {
     pub window_seconds: u64,
     pub step_seconds: u64,
     pub replicas: FanoutResult,
+    /// All calls for the domain, however many buckets each reached.
+    #[serde(default)]
+    pub calls: RuleActivity,
     pub hottest: Vec<TopBucket>,
-    /// Ranked by refusals and shadow refusals together.
+    /// Ranked by refusals, and then by shadow refusals.
     pub most_refused: Vec<TopBucket>,
     /// In file order.
     pub rules: Vec<RuleTraffic>,
+    /// Whether too many rules had traffic to report them all, so that a quiet one may show none.
+    #[serde(default)]
+    pub has_omitted_rules: bool,
+    /// Unknown domains, and this domain's descriptors that matched no limit.
+    #[serde(default)]
+    pub unmatched: Vec<Unmatched>,
 }
 
 /// One row of a ranking.
@@ -72,7 +93,7 @@ impl Action for Top {
         let (mut activity, fanout) = operator.fleet.activity(domain).await;
         let mut active = std::mem::take(&mut activity.rules);
         let row = |(key, bucket): (&String, &BucketActivity)| TopBucket { key: key.clone(), activity: bucket.clone() };
-        let first = |measure| activity.ranked(measure).into_iter().take(limit).map(row).collect();
+        let first = |ranked: Vec<_>| ranked.into_iter().take(limit).map(row).collect();
 
         let mut would_refuse = HashMap::<&str, Vec<TopBucket>>::new();
         for (key, bucket) in activity.ranked(|counts| counts.shadow_refused) {
@@ -87,8 +108,9 @@ impl Action for Top {
             steps: seen.map(|seen| seen.steps.to_vec()).unwrap_or_default(),
             rule,
         };
-        let mut rules: Vec<_> =
-            domain.rules().map(|rule| traffic(RuleSummary::new(rule), active.remove(&rule.id))).collect();
+        let listed = domain.rules().map(|rule| (rule, active.remove(&rule.id)));
+        let listed = listed.filter(|(_, seen)| seen.is_some() || self.rules == RuleChoice::All);
+        let mut rules: Vec<_> = listed.map(|(rule, seen)| traffic(RuleSummary::new(rule), seen)).collect();
         // The rest is traffic of limits sent in descriptors, and of rules that this process does not have.
         rules
             .extend(active.into_iter().map(|(id, seen)| traffic(RuleSummary { id, ..Default::default() }, Some(seen))));
@@ -98,9 +120,12 @@ impl Action for Top {
             window_seconds: STEP.as_secs() * STEPS as u64,
             step_seconds: STEP.as_secs(),
             replicas: require_any_replica(fanout)?,
-            hottest: first(|counts| counts.requests),
-            most_refused: first(|counts| counts.refused + counts.shadow_refused),
+            hottest: first(activity.ranked(|counts| counts.requests)),
+            most_refused: first(activity.ranked(|counts| (counts.refused, counts.shadow_refused))),
             rules,
+            calls: activity.calls.clone(),
+            has_omitted_rules: activity.has_omitted_rules,
+            unmatched: activity.unmatched.iter().take(limit).cloned().collect(),
         })
     }
 }

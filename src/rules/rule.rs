@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use bytes::BytesMut;
+use percent_encoding::percent_decode_str;
 
 use super::canary::Enforcement;
 use super::key::{SHADOW_SUFFIX, Template};
@@ -94,6 +95,20 @@ impl Rule {
     /// How many of a descriptor's entries lead to this rule.
     pub fn depth(&self) -> usize {
         self.path.len()
+    }
+
+    /// The path to this rule in words, such as `tenant route=/orders/:id`.
+    pub fn describe_path(&self) -> String {
+        let labels = self.path.iter().map(|selector| percent_decode_str(&selector.label).decode_utf8_lossy());
+        labels.collect::<Vec<_>>().join(" ")
+    }
+
+    /// The keys of a descriptor that reaches this rule, each with a value if the rule names one that may be shown.
+    pub fn example_entries(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        self.path.iter().map(|selector| {
+            let values = selector.matcher.exact().filter(|_| !selector.redact);
+            (selector.key.as_str(), values.map(|values| values[0].as_str()))
+        })
     }
 
     /// The limit in words, such as `100/1s token_bucket, burst 200`.

@@ -128,6 +128,11 @@ impl Domain {
         self.nodes.iter().flat_map(Node::rules)
     }
 
+    /// The same rules, each with the `cost` of its own node.
+    pub fn rules_with_cost(&self) -> impl Iterator<Item = (&Rule, Option<u64>)> {
+        self.nodes.iter().flat_map(|node| node.rules().map(|rule| (rule, node.cost.filter(|_| !rule.is_rate_limit))))
+    }
+
     /// The limit and key for a descriptor's limit override. `unit` is one of [`UNITS`](super::UNITS).
     pub fn override_bucket(
         &self,
@@ -149,7 +154,7 @@ impl Domain {
         if self.redacts(entry.key) { key::hashed(entry.value).into() } else { String::from_utf8_lossy(entry.value) }
     }
 
-    fn redacts(&self, key: &[u8]) -> bool {
+    pub fn redacts(&self, key: &[u8]) -> bool {
         self.redacted.contains_key(key)
     }
 }

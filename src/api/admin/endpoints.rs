@@ -6,7 +6,7 @@ use serde_json::Value;
 use url::form_urlencoded;
 
 use super::{HttpError, Response, json};
-use crate::operate::{Action, ActionError, Inspect, Operator, Reset, SetMode, Status, Top};
+use crate::operate::{Action, ActionError, Inspect, ListRules, Operator, Reset, SetMode, Status, Top};
 
 /// An action that the admin API serves. A GET has its parameters in the query, and a POST in a JSON body.
 pub trait Endpoint: Action {
@@ -48,11 +48,13 @@ macro_rules! endpoints {
 endpoints! {
     GET "/api/status" => Status,
     GET "/api/top" => Top,
+    GET "/api/rules" => ListRules,
     POST "/api/inspect" => Inspect,
     POST "/api/reset" => Reset,
     POST "/api/mode" => SetMode,
 }
-const USAGE: &str = "GET /, /rlconfig, /api/status or /api/top, or POST /api/inspect, /api/reset or /api/mode";
+const USAGE: &str =
+    "GET /, /rlconfig, /api/status, /api/top or /api/rules, or POST /api/inspect, /api/reset or /api/mode";
 
 async fn serve<A: Endpoint>(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, HttpError> {
     let action: Result<A, _> = if A::METHOD == Method::GET {

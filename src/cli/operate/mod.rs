@@ -11,7 +11,7 @@ use self::views::View;
 use super::rules::EntryArgument;
 use crate::api::admin::Endpoint;
 use crate::fleet::KillSwitch;
-use crate::operate::{Inspect, Reset, SetMode, Status, Target, TargetEntry, Top};
+use crate::operate::{Inspect, Reset, RuleChoice, SetMode, Status, Target, TargetEntry, Top};
 
 /// `inspect`, `reset`, `status`, `top` and `mode`.
 #[derive(clap::Subcommand)]
@@ -77,7 +77,9 @@ impl OperateCommand {
             Self::Inspect(arguments) => arguments.run(Inspect),
             Self::Reset(arguments) => arguments.run(Reset),
             Self::Status(common) => common.run(|domain| Status { domain }),
-            Self::Top { limit, common } => common.run(|domain| Top { domain, limit: Some(limit) }),
+            Self::Top { limit, common } => {
+                common.run(|domain| Top { domain, limit: Some(limit), rules: RuleChoice::All })
+            }
             Self::Mode { mode, common } => common.run(|domain| SetMode { domain, mode }),
         }
     }

@@ -10,12 +10,14 @@ use crate::bucket::Key;
 /// One domain's counts within one step, by rule id and by bucket key.
 #[derive(Default)]
 pub(super) struct DomainCounts {
+    pub calls: RequestCounts,
     pub rules: HashMap<String, RequestCounts>,
     pub buckets: HashMap<Key, BucketActivity>,
 }
 
 impl DomainCounts {
     pub fn merge(&mut self, other: DomainCounts) {
+        self.calls += other.calls;
         for (id, counts) in other.rules {
             *self.rules.entry(id).or_default() += counts;
         }

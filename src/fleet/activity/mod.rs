@@ -5,6 +5,7 @@ mod sampler;
 #[cfg(test)]
 mod tests;
 mod tracker;
+mod unmatched;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,12 +13,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::tracker::ActivityTracker;
+pub use self::unmatched::{Unmatched, UnmatchedCounts};
 
 /// Traffic is counted in steps of this length. The window holds `STEPS` finished steps and the current one.
 pub const STEP: Duration = Duration::from_secs(2);
 pub const STEPS: usize = 30;
 /// The most buckets, and the most rules, that one replica reports in each ranking.
 pub const MAX_ROWS: usize = 200;
+const MAX_VALUE_CHARS: usize = 80;
+const MAX_DESCRIPTOR_CHARS: usize = 240;
 
 /// How many buckets each of a domain's replicas publishes, so that the sum stays small however many they are.
 pub(super) fn rows_per_replica(replicas: u32) -> usize {
@@ -31,6 +35,9 @@ pub struct RequestCounts {
     pub refused: u64,
     /// Requests that passed only because the rule, or the domain, is in shadow.
     pub shadow_refused: u64,
+    /// The part of `refused` that a failure policy refused.
+    #[serde(default)]
+    pub refused_by_policy: u64,
 }
 
 impl std::ops::AddAssign for RequestCounts {
@@ -38,6 +45,7 @@ impl std::ops::AddAssign for RequestCounts {
         self.requests += other.requests;
         self.refused += other.refused;
         self.shadow_refused += other.shadow_refused;
+        self.refused_by_policy += other.refused_by_policy;
     }
 }
 
@@ -46,6 +54,9 @@ pub struct BucketActivity {
     pub rule: String,
     /// The entries of one request that reached the bucket.
     pub descriptor: String,
+    /// The same as keys and values, for looking it up. A value that is redacted, too long or not UTF-8 is left out.
+    #[serde(default)]
+    pub entries: Vec<(String, Option<String>)>,
     #[serde(flatten)]
     pub counts: RequestCounts,
 }
@@ -60,19 +71,35 @@ pub struct RuleActivity {
 
 /// One domain's traffic over the window, by rule id and by bucket key. Replicas publish it to Redis as JSON.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Activity {
+    /// All calls, however many buckets each reached.
+    pub calls: RuleActivity,
+    /// Whether some rules had traffic and are not in `rules`.
+    pub has_omitted_rules: bool,
+    pub unmatched: Vec<Unmatched>,
     pub rules: BTreeMap<String, RuleActivity>,
     pub buckets: BTreeMap<String, BucketActivity>,
 }
 
+impl RuleActivity {
+    fn merge(&mut self, other: RuleActivity) {
+        self.counts += other.counts;
+        for (sum, count) in self.steps.as_flattened_mut().iter_mut().zip(other.steps.as_flattened()) {
+            *sum += count;
+        }
+    }
+}
+
 impl Activity {
     pub(super) fn merge(&mut self, other: Activity) {
+        self.calls.merge(other.calls);
+        self.has_omitted_rules |= other.has_omitted_rules;
+        let mut unmatched = UnmatchedCounts::default();
+        unmatched.extend(self.unmatched.drain(..).chain(other.unmatched));
+        self.unmatched = unmatched.into_ranked(MAX_ROWS);
         for (id, rule) in other.rules {
-            let sum = self.rules.entry(id).or_default();
-            sum.counts += rule.counts;
-            for (sum, count) in sum.steps.as_flattened_mut().iter_mut().zip(rule.steps.as_flattened()) {
-                *sum += count;
-            }
+            self.rules.entry(id).or_default().merge(rule);
         }
         for (key, bucket) in other.buckets {
             self.buckets.entry(key).and_modify(|sum| sum.counts += bucket.counts).or_insert(bucket);
@@ -80,8 +107,9 @@ impl Activity {
     }
 
     /// The buckets for which `measure` is above zero, highest first.
-    pub fn ranked(&self, measure: fn(&RequestCounts) -> u64) -> Vec<(&String, &BucketActivity)> {
-        let mut rows: Vec<_> = self.buckets.iter().filter(|(_, bucket)| measure(&bucket.counts) > 0).collect();
+    pub fn ranked<M: Ord + Default>(&self, measure: fn(&RequestCounts) -> M) -> Vec<(&String, &BucketActivity)> {
+        let mut rows: Vec<_> =
+            self.buckets.iter().filter(|(_, bucket)| measure(&bucket.counts) > M::default()).collect();
         rows.sort_by_key(|(_, bucket)| std::cmp::Reverse(measure(&bucket.counts)));
         rows
     }

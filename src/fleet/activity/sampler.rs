@@ -11,10 +11,11 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 
 use super::counts::DomainCounts;
-use super::{BucketActivity, RequestCounts};
+use super::unmatched::{UnmatchedCounts, has_unmatched};
+use super::{BucketActivity, MAX_DESCRIPTOR_CHARS, MAX_VALUE_CHARS, RequestCounts};
 use crate::fleet::truncate;
-use crate::limiter::{Answer, BucketOutcome, BucketReport, Observer, Request};
-use crate::rules::{Domain, RuleSet};
+use crate::limiter::{Answer, BucketOutcome, BucketReport, Observer, Request, Verdict};
+use crate::rules::{Domain, Entry, Policy, RuleSet};
 
 /// Up to this many bucket checks a second in a class, every call is counted.
 pub(super) const MAX_UNSAMPLED: u64 = 8192;
@@ -23,11 +24,11 @@ const TARGET_SAMPLES: u64 = 2048;
 /// In a sudden surge, the sampling rate halves each time that this many more checks have been sampled.
 const HALVING_INTERVAL: u64 = 512;
 const MAX_WEIGHT: u64 = 1 << 24;
-const MAX_VALUE_CHARS: usize = 80;
-const MAX_DESCRIPTOR_CHARS: usize = 240;
+/// The most bytes of a descriptor that are kept whole, for looking its bucket up.
+const MAX_ENTRIES_BYTES: usize = 512;
 
-/// Allowed and refused calls are sampled as separate classes, so that rare refusals are still counted exactly.
-const CLASSES: usize = 2;
+/// Allowed, unmatched and refused calls are sampled as separate classes, so that a rare kind is still counted exactly.
+const CLASSES: usize = 3;
 
 /// One worker thread's samples and sampling rates, which it shares with the control thread.
 #[derive(Default)]
@@ -41,6 +42,7 @@ pub(super) struct WorkerSamples {
 #[derive(Default)]
 struct Samples {
     domains: HashMap<String, DomainCounts>,
+    unmatched: UnmatchedCounts,
     volumes: [SampleVolume; CLASSES],
 }
 
@@ -52,8 +54,9 @@ struct SampleVolume {
 }
 
 impl WorkerSamples {
-    pub fn take(&self) -> HashMap<String, DomainCounts> {
-        std::mem::take(&mut self.samples.lock().domains)
+    pub fn take(&self) -> (HashMap<String, DomainCounts>, UnmatchedCounts) {
+        let samples = &mut *self.samples.lock();
+        (std::mem::take(&mut samples.domains), std::mem::take(&mut samples.unmatched))
     }
 
     /// Sets the sampling rates for the next second from the traffic of the last.
@@ -74,25 +77,21 @@ impl WorkerSamples {
     }
 
     #[cold]
-    fn record(&self, class: usize, weight: u64, request: &Request<'_>, answer: &Answer<'_>) {
-        let Some(domain) = answer.domain.filter(|_| !answer.repeated) else { return };
+    fn record(&self, class: usize, weight: u64, rules: &RuleSet, request: &Request<'_>, answer: &Answer<'_>) {
+        if answer.repeated {
+            return;
+        }
         let mut samples = self.samples.lock();
-        let totals = samples.domains.entry_ref(domain.name.as_str()).or_default();
-        for bucket in answer.buckets.iter().filter(|bucket| bucket.cost >= 0) {
-            let counts = counts(bucket.outcome, weight);
-            *totals.rules.entry_ref(bucket.rule.id.as_str()).or_default() += counts;
-            if let Some(seen) = totals.buckets.get_mut(&bucket.key) {
-                seen.counts += counts;
-            } else {
-                let descriptor = describe(domain, request, bucket);
-                totals
-                    .buckets
-                    .insert(bucket.key.detached(), BucketActivity { rule: bucket.rule.id.clone(), descriptor, counts });
-            }
+        if has_unmatched(answer) {
+            samples.unmatched.record(rules, request, answer, weight);
+        }
+        if let Some(domain) = answer.domain {
+            count_call(samples.domains.entry_ref(domain.name.as_str()).or_default(), domain, request, answer, weight);
         }
 
         // Halving the rate in a surge also bounds the memory that one second of samples can take.
-        let (volume, buckets) = (&mut samples.volumes[class], answer.buckets.len().max(1) as u64);
+        let (volume, buckets) =
+            (&mut samples.volumes[class], answer.buckets.len().max(answer.statuses.len()).max(1) as u64);
         let surges = |sampled: u64| sampled.saturating_sub(MAX_UNSAMPLED).div_ceil(HALVING_INTERVAL);
         let halvings = surges(volume.sampled + buckets) - surges(volume.sampled);
         volume.sampled += buckets;
@@ -110,30 +109,74 @@ pub(super) struct Sampler {
 }
 
 impl Observer for Sampler {
-    fn decided(&self, _rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, _elapsed: Duration) {
-        let class = usize::from(answer.refusal.is_some());
+    fn decided(&self, rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, _elapsed: Duration) {
+        let class = if answer.refusal.is_some() { 2 } else { usize::from(has_unmatched(answer)) };
         let mask = self.worker.masks[class].load(Relaxed);
         if self.random.borrow_mut().next_u32() & mask == 0 {
-            self.worker.record(class, u64::from(mask) + 1, request, answer);
+            self.worker.record(class, u64::from(mask) + 1, rules, request, answer);
         }
     }
 }
 
-fn counts(outcome: BucketOutcome, weight: u64) -> RequestCounts {
+fn count_call(totals: &mut DomainCounts, domain: &Domain, request: &Request<'_>, answer: &Answer<'_>, weight: u64) {
+    let mut call = RequestCounts { requests: weight, ..RequestCounts::default() };
+    match (answer.verdict, answer.refusal) {
+        (Verdict::Refused, _) => call.refused = weight,
+        (Verdict::Allowed, Some(_)) => call.shadow_refused = weight,
+        _ => {}
+    }
+    for bucket in answer.buckets.iter().filter(|bucket| bucket.cost >= 0) {
+        let counts = bucket_counts(bucket, answer, weight);
+        call.refused_by_policy = call.refused_by_policy.max(counts.refused_by_policy).min(call.refused);
+        *totals.rules.entry_ref(bucket.rule.id.as_str()).or_default() += counts;
+        if let Some(seen) = totals.buckets.get_mut(&bucket.key) {
+            seen.counts += counts;
+        } else {
+            let entries = entries_of(domain, request, bucket);
+            let (descriptor, entries) = (describe(domain, entries), whole_entries(domain, entries));
+            let activity = BucketActivity { rule: bucket.rule.id.clone(), descriptor, entries, counts };
+            totals.buckets.insert(bucket.key.detached(), activity);
+        }
+    }
+    totals.calls += call;
+}
+
+fn bucket_counts(bucket: &BucketReport<'_>, answer: &Answer<'_>, weight: u64) -> RequestCounts {
     let passed = RequestCounts { requests: weight, ..RequestCounts::default() };
-    match outcome {
+    // `on_failure: deny` refuses in every bucket without reading any, so only the rule that the answer names counts it.
+    let is_named = answer.refusal.is_some_and(|refusal| std::ptr::eq(refusal.rule, bucket.rule));
+    match bucket.outcome {
+        _ if matches!(bucket.failure, Some((_, Policy::Deny))) && !is_named => passed,
         BucketOutcome::Allowed | BucketOutcome::FailureAllowed | BucketOutcome::Error => passed,
-        BucketOutcome::Denied | BucketOutcome::FailureDenied => RequestCounts { refused: weight, ..passed },
+        BucketOutcome::Denied => RequestCounts { refused: weight, ..passed },
+        BucketOutcome::FailureDenied => RequestCounts { refused: weight, refused_by_policy: weight, ..passed },
         BucketOutcome::ShadowDenied => RequestCounts { shadow_refused: weight, ..passed },
     }
 }
 
-/// Formats the entries that lead to the bucket as `key=value` pairs, the form that `inspect` takes.
-fn describe(domain: &Domain, request: &Request<'_>, bucket: &BucketReport<'_>) -> String {
-    let Some(descriptor) = request.descriptors.get(bucket.descriptor) else { return String::new() };
+/// The entries that lead to the bucket.
+fn entries_of<'r, 'e>(domain: &Domain, request: &'r Request<'e>, bucket: &BucketReport<'_>) -> &'r [Entry<'e>] {
+    let entries = request.descriptors.get(bucket.descriptor).map_or(&[][..], |descriptor| &descriptor.entries);
     let depth = if std::ptr::eq(bucket.rule, &domain.override_rule) { usize::MAX } else { bucket.rule.depth() };
+    &entries[..depth.min(entries.len())]
+}
+
+fn whole_entries(domain: &Domain, entries: &[Entry<'_>]) -> Vec<(String, Option<String>)> {
+    let mut room = MAX_ENTRIES_BYTES;
+    let mut keep = |text: &[u8]| {
+        room = room.checked_sub(text.len())?;
+        str::from_utf8(text).ok().map(str::to_owned)
+    };
+    let mut whole = |entry: &Entry<'_>| {
+        Some((keep(entry.key)?, Some(entry.value).filter(|_| !domain.redacts(entry.key)).and_then(&mut keep)))
+    };
+    entries.iter().map_while(&mut whole).collect()
+}
+
+/// Formats entries as `key=value` pairs, the form that `inspect` takes.
+fn describe(domain: &Domain, entries: &[Entry<'_>]) -> String {
     let mut text = String::with_capacity(48);
-    for &entry in descriptor.entries.iter().take(depth) {
+    for &entry in entries {
         if text.len() > MAX_DESCRIPTOR_CHARS {
             text.push_str(" …");
             break;

@@ -44,6 +44,7 @@ impl Traffic {
             cost: 1,
             used: 1,
             until_full: Duration::ZERO,
+            wait: None,
             outcome,
             failure: None,
         };
@@ -93,7 +94,10 @@ fn quiet_traffic_is_exact_and_forgotten_after_a_minute() {
     traffic.call("acme", BucketOutcome::Denied);
     traffic.call("acme", BucketOutcome::ShadowDenied);
     traffic.pass(59);
-    assert_eq!(traffic.counts("acme"), RequestCounts { requests: MAX_UNSAMPLED + 3, refused: 1, shadow_refused: 1 });
+    assert_eq!(
+        traffic.counts("acme"),
+        RequestCounts { requests: MAX_UNSAMPLED + 3, refused: 1, shadow_refused: 1, refused_by_policy: 0 }
+    );
     let steps = traffic.activity().rules.into_values().next().unwrap().steps;
     assert_eq!((steps[0], steps[1]), ([MAX_UNSAMPLED + 3, 1, 1], [0; 3]));
 
@@ -135,7 +139,7 @@ fn a_long_value_is_cut_short() {
 
 #[test]
 fn a_noisy_shadow_rule_does_not_hide_a_quiet_one() {
-    let shadow = |count| RequestCounts { requests: count, refused: 0, shadow_refused: count };
+    let shadow = |count| RequestCounts { requests: count, shadow_refused: count, ..RequestCounts::default() };
     let buckets = [("noisy", shadow(90)), ("noisy", shadow(80)), ("noisy", shadow(70)), ("quiet", shadow(1))];
     assert_eq!(top_ranked(&buckets, 2), [true, true, false, true]);
 }
@@ -153,9 +157,40 @@ fn only_the_busiest_and_the_most_refusing_rules_are_named() {
     }
     traffic.call(&quiet[0], BucketOutcome::Denied);
 
-    let rules = traffic.activity().rules;
+    let Activity { rules, calls, has_omitted_rules, .. } = traffic.activity();
+    assert_eq!((calls.counts.requests, has_omitted_rules), (2 * MAX_ROWS as u64 + 50, true));
     let with = |requests, refused| {
-        rules.values().filter(|rule| rule.counts == RequestCounts { requests, refused, shadow_refused: 0 }).count()
+        rules
+            .values()
+            .filter(|rule| rule.counts == RequestCounts { requests, refused, ..RequestCounts::default() })
+            .count()
     };
     assert_eq!((rules.len(), with(2, 0), with(1, 1)), (MAX_ROWS + 1, MAX_ROWS, 1));
+}
+
+#[test]
+fn a_flood_of_unknown_domains_is_bounded_and_the_commonest_still_leads() {
+    let mut traffic = Traffic::new();
+    for second in 0..4 {
+        for call in 0..5000 {
+            let name = if call % 10 == 0 { "apj".into() } else { format!("{second}-{call}{}", "x".repeat(500)) };
+            let request = Request { domain: name.as_bytes(), ..Default::default() };
+            let answer = Answer {
+                domain: None,
+                mode: Mode::Enforce,
+                verdict: Verdict::Allowed,
+                statuses: Vec::new(),
+                refusal: None,
+                buckets: Vec::new(),
+                repeated: false,
+            };
+            traffic.sampler.decided(&traffic.rules, &request, &answer, Duration::ZERO);
+        }
+        traffic.pass(1);
+    }
+    let rows = traffic.tracker.unmatched(usize::MAX);
+    assert!(rows.len() <= 2 * unmatched::MAX_UNMATCHED && rows.iter().all(|row| row.domain.len() < 100));
+    assert_eq!((&*rows[0].domain, rows[0].count, rows[0].mismatch.nearest.as_deref()), ("apj", 2000, Some("api")));
+    traffic.pass(62);
+    assert!(traffic.tracker.unmatched(usize::MAX).is_empty());
 }

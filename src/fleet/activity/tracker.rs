@@ -11,6 +11,7 @@ use rand::rngs::SmallRng;
 
 use super::counts::{DomainCounts, top_ranked};
 use super::sampler::{Sampler, WorkerSamples};
+use super::unmatched::{MAX_UNMATCHED, Unmatched, UnmatchedCounts, UnmatchedLog};
 use super::{Activity, BucketActivity, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS};
 use crate::limiter::Observer;
 
@@ -26,16 +27,28 @@ pub(in crate::fleet) struct ActivityTracker {
 }
 
 struct Window {
-    /// Each domain's counts in the current step, which started at `began`.
-    current: HashMap<String, DomainCounts>,
+    /// The step that started at `began`.
+    current: Step,
     began: Instant,
     /// The earlier steps, newest first.
-    finished: VecDeque<HashMap<String, DomainCounts>>,
+    finished: VecDeque<Step>,
+    log: UnmatchedLog,
+}
+
+#[derive(Default)]
+struct Step {
+    domains: HashMap<String, DomainCounts>,
+    unmatched: Vec<Unmatched>,
 }
 
 impl Default for Window {
     fn default() -> Window {
-        Window { current: HashMap::new(), began: Instant::now(), finished: VecDeque::new() }
+        Window {
+            current: Step::default(),
+            began: Instant::now(),
+            finished: VecDeque::new(),
+            log: UnmatchedLog::default(),
+        }
     }
 }
 
@@ -55,6 +68,7 @@ impl ActivityTracker {
         let mut window = self.window.lock();
         self.collect(&mut window);
         self.workers.lock().iter().for_each(|worker| worker.adjust_rates());
+        window.log.write_if_due(now);
         // A step ends at the tick nearest to its end, so that jitter does not make one of three seconds.
         while now + STEP / 4 >= window.began + STEP {
             window.finish_step();
@@ -67,10 +81,13 @@ impl ActivityTracker {
         self.collect(&mut window);
 
         let mut activity = Activity::default();
+        activity.calls.steps = window.steps(domain, |counts| Some(counts.calls));
+        activity.unmatched = window.unmatched(rows, |row| row.keys.is_none() || row.domain == domain);
         let mut rules = HashMap::<&str, RequestCounts>::new();
         let mut buckets = HashMap::<_, (&BucketActivity, RequestCounts)>::new();
         for step in window.finished.iter().chain([&window.current]) {
-            let Some(domain_counts) = step.get(domain) else { continue };
+            let Some(domain_counts) = step.domains.get(domain) else { continue };
+            activity.calls.counts += domain_counts.calls;
             for (id, &counts) in &domain_counts.rules {
                 *rules.entry(id.as_str()).or_default() += counts;
             }
@@ -81,8 +98,10 @@ impl ActivityTracker {
 
         let rules: Vec<_> = rules.into_iter().collect();
         for (&(id, counts), _) in rules.iter().zip(top_ranked(&rules, MAX_ROWS)).filter(|(_, kept)| *kept) {
-            activity.rules.insert(id.into(), RuleActivity { counts, steps: window.steps(domain, id) });
+            let steps = window.steps(domain, |counts| counts.rules.get(id).copied());
+            activity.rules.insert(id.into(), RuleActivity { counts, steps });
         }
+        activity.has_omitted_rules = activity.rules.len() < rules.len();
         let sums: Vec<_> = buckets.values().map(|(bucket, counts)| (bucket.rule.as_str(), *counts)).collect();
         for ((key, (bucket, counts)), _) in buckets.iter().zip(top_ranked(&sums, rows)).filter(|(_, kept)| *kept) {
             activity.buckets.insert(key.to_string(), BucketActivity { counts: *counts, ..(*bucket).clone() });
@@ -90,27 +109,49 @@ impl ActivityTracker {
         activity
     }
 
+    /// The first `rows` of what nothing limited, in any domain.
+    pub fn unmatched(&self, rows: usize) -> Vec<Unmatched> {
+        let mut window = self.window.lock();
+        self.collect(&mut window);
+        window.unmatched(rows, |_| true)
+    }
+
     fn collect(&self, window: &mut Window) {
+        let mut unmatched = UnmatchedCounts::default();
         for worker in self.workers.lock().iter() {
-            for (domain, domain_counts) in worker.take() {
-                window.current.entry(domain).or_default().merge(domain_counts);
+            let (domains, rows) = worker.take();
+            for (domain, domain_counts) in domains {
+                window.current.domains.entry(domain).or_default().merge(domain_counts);
             }
+            let rows = rows.into_ranked(MAX_UNMATCHED);
+            window.log.add(&rows);
+            unmatched.extend(rows);
         }
+        unmatched.extend(window.current.unmatched.drain(..));
+        window.current.unmatched = unmatched.into_ranked(MAX_UNMATCHED);
     }
 }
 
 impl Window {
-    fn steps(&self, domain: &str, rule: &str) -> [[u64; 3]; STEPS] {
+    fn unmatched(&self, rows: usize, is_wanted: impl Fn(&Unmatched) -> bool) -> Vec<Unmatched> {
+        // Newest first, so that a row has the reason that fits the latest rules.
+        let all = [&self.current].into_iter().chain(&self.finished).flat_map(|step| &step.unmatched);
+        let mut sum = UnmatchedCounts::default();
+        sum.extend(all.filter(|row| is_wanted(row)).cloned());
+        sum.into_ranked(rows)
+    }
+
+    fn steps(&self, domain: &str, select: impl Fn(&DomainCounts) -> Option<RequestCounts>) -> [[u64; 3]; STEPS] {
         std::array::from_fn(|position| {
-            let counts = self.finished.get(STEPS - 1 - position).and_then(|step| step.get(domain)?.rules.get(rule));
+            let counts = self.finished.get(STEPS - 1 - position).and_then(|step| select(step.domains.get(domain)?));
             counts.map_or([0; 3], |counts| [counts.requests, counts.refused, counts.shadow_refused])
         })
     }
 
     fn finish_step(&mut self) {
         let mut step = std::mem::take(&mut self.current);
-        let rows = (STEP_ROWS / step.len().max(1)).max(MIN_DOMAIN_ROWS);
-        step.values_mut().for_each(|domain_counts| domain_counts.trim(rows));
+        let rows = (STEP_ROWS / step.domains.len().max(1)).max(MIN_DOMAIN_ROWS);
+        step.domains.values_mut().for_each(|domain_counts| domain_counts.trim(rows));
         self.finished.truncate(STEPS - 1);
         self.finished.push_front(step);
         self.began += STEP;

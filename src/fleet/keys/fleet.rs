@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{KeyGroup, LIFETIME_MILLIS, Scope, items, json, text};
 use crate::fleet::event::{Event, MAX_EVENTS};
-use crate::fleet::replica::ReplicaHealth;
+use crate::fleet::replica::{HeartbeatReport, ReplicaHealth};
 use crate::fleet::roster::{DomainList, Member, Roster};
 use crate::rules::RuleSet;
 use crate::store::StoreError;
@@ -91,12 +91,19 @@ impl<'s> FleetKeys<'s> {
             if let Some(domains) = json(list) {
                 lists.insert(list_id, Arc::new(DomainList { id: list_id.to_owned(), domains }));
             }
+            let HeartbeatReport { health, details } = json(report).unwrap_or_default();
             let health = ReplicaHealth {
                 id: text(id)?.to_owned(),
                 heartbeat_age_ms: LIFETIME_MILLIS.saturating_add_signed(overdue / 1000),
-                ..json(report).unwrap_or_default()
+                ..health
             };
-            Some(Member { name: name.to_owned(), is_alive: *overdue < 0, health, list: lists.get(list_id)?.clone() })
+            Some(Member {
+                name: name.to_owned(),
+                is_alive: *overdue < 0,
+                health,
+                details,
+                list: lists.get(list_id)?.clone(),
+            })
         });
         Ok(Roster { members: members.collect() })
     }

@@ -104,6 +104,7 @@ pub fn bucket_report<'r>(charge: Charge, meta: &ChargeMeta<'r>, result: &ChargeR
         cost: charge.take,
         used: level.used,
         until_full: level.until_full,
+        wait: result.wait,
         outcome,
         failure: result.failure,
     }

@@ -102,6 +102,8 @@ pub struct BucketReport<'r> {
     /// Tokens in use afterwards; above the capacity in debt.
     pub used: u64,
     pub until_full: Duration,
+    /// The time until the same charge has room, or `None` if it never will.
+    pub wait: Option<Duration>,
     pub outcome: BucketOutcome,
     /// Set if the store failed, so that the policy answered.
     pub failure: Option<(StoreError, Policy)>,

@@ -2,12 +2,15 @@
 
 mod problems;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Action, ActionError, Operator, choose_domain};
-use crate::fleet::{Fleet, KillSwitch, Outage, ReplicaHealth, ReplicaList, ReplicaReport, Survey};
+use crate::fleet::{
+    Fleet, HEARTBEAT_ROWS, KillSwitch, Outage, ReplicaHealth, ReplicaList, ReplicaReport, Survey, Unmatched,
+    UnmatchedCounts,
+};
 use crate::rules::{Domain, RuleSet};
 use crate::store::redis::{NodeReport, Redis};
 
@@ -33,11 +36,17 @@ pub struct StatusReport {
     /// The latest outage of each replica that has had one, by its name.
     #[serde(default)]
     pub outages: BTreeMap<String, Outage>,
+    /// The last minute's commonest calls that nothing limited, over all replicas.
+    #[serde(default)]
+    pub unmatched: Vec<Unmatched>,
     /// The nodes of the regional Redis, or none with the embedded store.
     pub redis: Option<Vec<NodeReport>>,
     pub global_redis: Option<Vec<NodeReport>>,
-    /// The answering replica's last reload error in full, where a heartbeat carries only its start.
+    /// The answering replica's last reload error.
     pub reload_error: Option<String>,
+    /// Each distinct reload error, with the names of the replicas that have it.
+    #[serde(default)]
+    pub reload_errors: BTreeMap<String, Vec<String>>,
 }
 
 /// One domain's kill switch and replicas.
@@ -67,15 +76,29 @@ impl Action for Status {
         let named = self.domain.is_some().then(|| choose_domain(rules, &self.domain)).transpose()?;
         let is_asked_for = |name: &str| named.is_none_or(|named| named.name == name);
         let fleet = operator.fleet.local();
-        let Survey { lists, mut lacking } = operator.fleet.survey(rules.domains(), |it| is_asked_for(&it.name)).await;
+        let Survey { lists, mut lacking, mut details } =
+            operator.fleet.survey(rules.domains(), |it| is_asked_for(&it.name)).await;
         let status = |(domain, list): (&Domain, _)| {
             DomainStatus::new(fleet, domain, list, lacking.remove(&domain.name).unwrap_or_default())
         };
-        let (mut domains, other_domains): (Vec<_>, Vec<_>) =
+        let (domains, other_domains): (Vec<_>, Vec<_>) =
             rules.domains().iter().zip(lists).map(status).partition(|domain| is_asked_for(&domain.name));
 
-        let replicas = domains.iter_mut().flat_map(|domain| &mut domain.replicas).map(|replica| &mut replica.health);
-        let outages = replicas.filter_map(|health| Some((health.id.clone(), health.outage.take()?))).collect();
+        // Other deployments may share the Redis, so only the replicas of these domains count.
+        let serving =
+            domains.iter().flat_map(|domain| domain.replicas.iter().map(|it| &it.health).chain(&domain.lacking));
+        let replicas = serving.map(|health| (health.id.as_str(), health.reload_error.as_ref()));
+        let (mut outages, mut unmatched) = (BTreeMap::new(), UnmatchedCounts::default());
+        let (mut reload_errors, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
+        for (id, error_start) in replicas.chain(fleet.id().map(|id| (id, None))).filter(|(id, _)| seen.insert(*id)) {
+            let details = details.remove(id).unwrap_or_default();
+            outages.extend(details.outage.map(|outage| (id.to_owned(), outage)));
+            unmatched
+                .extend(details.unmatched.into_iter().filter(|row| row.keys.is_none() || is_asked_for(&row.domain)));
+            if let Some(error) = details.whole_reload_error.or(error_start.cloned()) {
+                reload_errors.entry(error).or_default().push(id.to_owned());
+            }
+        }
         let mut report = StatusReport {
             replica: fleet.id().map(str::to_owned),
             problems: Vec::new(),
@@ -83,6 +106,8 @@ impl Action for Status {
             loaded: rules.domains().iter().map(|domain| domain.name.clone()).collect(),
             domains,
             outages,
+            unmatched: unmatched.into_ranked(HEARTBEAT_ROWS),
+            reload_errors,
             redis: operator.redis.as_ref().map(Redis::nodes),
             global_redis: operator.global_redis.as_ref().map(Redis::nodes),
             reload_error: operator.rules.report().error,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{DomainStatus, StatusReport};
-use crate::fleet::{DegradedCalls, KillSwitch, ReplicaHealth, ReplicaReport};
+use crate::fleet::{DegradedCalls, KillSwitch, ReplicaHealth, ReplicaReport, Unmatched};
 use crate::store::redis::NodeReport;
 
 /// The problems of the report's own domains, and then those that only `other_domains` have. `not_loaded` holds the
@@ -18,7 +18,8 @@ pub(super) fn find(
     let own = (nodes.filter_map(of_node))
         .chain(report.domains.iter().flat_map(of_domain))
         .chain(not_loaded.iter().filter(|(_, all)| is_lacking(all)).filter_map(|(name, all)| of_lacking(name, all)))
-        .chain(of_degraded_calls(&report.domains));
+        .chain(of_degraded_calls(&report.domains))
+        .chain(of_unknown_domains(&report.unmatched));
 
     // A replica's problem appears once for each domain that it serves, so drop the repeats.
     let mut seen = HashSet::new();
@@ -43,7 +44,7 @@ fn of_domain(domain: &DomainStatus) -> Vec<String> {
     };
     report_if(|it| it.lagging, &format!("The rules of {name} are out of date"));
     report_if(|it| it.rules_differ, &format!("The rules of {name} differ under one version"));
-    report_if(|it| it.health.reload_error.is_some(), "Rule files that do not load would make a restart fail");
+    report_if(|it| it.health.reload_error.is_some(), "Rules that do not load would make a restart fail");
     report_if(|it| it.health.open_breakers > 0, "The failure policy is answering for Redis");
     problems.extend(of_lacking(name, &domain.lacking));
     let missing = name_replicas(&domain.missing);
@@ -75,6 +76,13 @@ fn of_degraded_calls(domains: &[DomainStatus]) -> Vec<String> {
         Some(format!("{up_to}{}% of calls on {replicas} are {}.", worst.percent(), worst.description))
     };
     by_kind.into_values().filter_map(problem).collect()
+}
+
+fn of_unknown_domains(unmatched: &[Unmatched]) -> Option<String> {
+    let mut unknown = unmatched.iter().filter(|row| row.keys.is_none());
+    let first = &unknown.next()?.domain;
+    let others = if unknown.next().is_some() { " and others" } else { "" };
+    Some(format!("Calls for the unknown domain {first}{others} are not limited."))
 }
 
 fn of_node(node: &NodeReport) -> Option<String> {

@@ -37,7 +37,7 @@ fn it_sums_all_replicas_and_names_one_that_is_silent() {
     let [acme, globex, initech] =
         [json!(["tenant=acme", 14, 4, 0]), json!(["tenant=globex", 10, 0, 0]), json!(["search=initech", 8, 0, 6])];
     assert_eq!(rows(&top["hottest"]), json!([acme, globex, initech]));
-    assert_eq!(rows(&top["most_refused"]), json!([initech, acme]));
+    assert_eq!(rows(&top["most_refused"]), json!([acme, initech]));
     let shadow = &top["rules"][1];
     assert_eq!((&shadow["stage"], rows(&shadow["would_refuse"])), (&json!("shadow"), json!([initech])));
 
@@ -66,4 +66,33 @@ fn redacted_values_stay_hidden_and_none_drives_the_terminal() {
     for shown in [text, report, published, inspected] {
         assert!(shown.contains("api_key") && !shown.contains("hunter2"), "{shown}");
     }
+}
+
+#[test]
+fn calls_that_match_no_limit_are_listed_and_logged_by_their_keys_alone() {
+    let redis = RedisServer::start();
+    let [asked, other] = start(&with_redis(RULES, &redis.url()).env("LOG_LEVEL", "debug"));
+    for replica in [&asked, &other] {
+        let client = replica.grpc();
+        client.admitted(&Call::new("api", "tenant=acme").and("tennant=hunter2, route=/hunter2"), 3);
+        client.check("apj", "tenant=hunter2");
+    }
+    let expected = json!([
+        {"domain": "apj", "keys": null, "count": 2, "reason": "no rules have this domain", "nearest": "api"},
+        {"domain": "api", "keys": "tennant route", "count": 6, "reason": "the rules have `tenant` at the top level",
+         "nearest": "tenant:tb/1d"},
+    ]);
+    assert_eq!(until_exit(0, || asked.cli(&["top", "--json"])).json()["unmatched"], expected);
+    eventually("status has them too", || asked.cli(&["status", "--json"]).json()["unmatched"] == expected);
+    let (status, top) = (expect(3, asked.cli(&["status"])).stdout, asked.cli(&["top"]).stdout);
+    assert!(status.contains("Calls for the unknown domain apj are not limited."), "{status}");
+    assert!([&status, &top].iter().all(|text| has_row(text, "api tennant route 6 the rules have")), "{status}{top}");
+
+    other.wait_for_log("calls matched no limit");
+    let client = other.grpc();
+    (0..200).for_each(|number| _ = client.check("api", &format!("key{number}=hunter2")));
+    until_exit(0, || asked.cli(&["top"]));
+    let logs = other.logs();
+    assert!(logs.matches("calls matched no limit").count() <= 30, "{logs}");
+    assert!(![status, top, logs].concat().contains("hunter2"));
 }

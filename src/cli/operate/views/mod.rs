@@ -6,7 +6,7 @@ mod top;
 use std::time::Duration;
 
 use crate::cli::table::{printable, render};
-use crate::fleet::KillSwitch;
+use crate::fleet::{KillSwitch, Unmatched};
 use crate::operate::{BucketStatus, BucketsReport, ModeReport};
 
 /// The exit code of a command that ran. 1 is a failure to run, and 2 a mistake in the arguments.
@@ -34,7 +34,10 @@ impl View for BucketsReport {
     fn sections(&self) -> Vec<String> {
         if self.buckets.is_empty() {
             let domain = printable(&self.domain);
-            return vec![format!("No limit of {domain} applies to this descriptor. `tidegate explain` shows why.")];
+            let reason = self.mismatch.as_ref().map(|it| format!(": {}", printable(&it.reason))).unwrap_or_default();
+            return vec![format!(
+                "No limit of {domain} applies to this descriptor{reason}. `tidegate explain` shows more."
+            )];
         }
         let row = |bucket: &BucketStatus| {
             let state = match bucket {
@@ -89,6 +92,16 @@ impl View for ModeReport {
     fn status(&self) -> CommandStatus {
         CommandStatus::attention_if(!self.replicas.is_complete())
     }
+}
+
+fn unmatched_section(rows: &[Unmatched]) -> Option<String> {
+    let row = |row: &Unmatched| {
+        let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".into());
+        let (reason, nearest) = (row.mismatch.reason.clone(), or_dash(&row.mismatch.nearest));
+        vec![row.domain.clone(), or_dash(&row.keys), row.count.to_string(), reason, nearest]
+    };
+    let table = || render(&["DOMAIN", "KEYS", "COUNT", "WHY", "NEAREST"], rows.iter().map(row));
+    (!rows.is_empty()).then(|| format!("Matched no limit in the last minute\n{}", table()))
 }
 
 fn silent_replicas(silent: &[String]) -> Option<String> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::{CommandStatus, View, indented_list, short_duration};
+use super::{CommandStatus, View, indented_list, short_duration, unmatched_section};
 use crate::cli::table::{printable, render};
 use crate::fleet::{KillSwitch, Outage, ReplicaHealth, ReplicaReport};
 use crate::operate::{DomainStatus, StatusReport};
@@ -21,11 +21,10 @@ impl View for StatusReport {
             sections.push(outages_section(&self.outages));
         }
 
-        let mut replicas = self.domains.iter().flat_map(|domain| &domain.replicas);
-        if let Some(error) =
-            self.reload_error.as_ref().or_else(|| replicas.find_map(|one| one.health.reload_error.as_ref()))
-        {
-            sections.push(indented_list("The last reload failed:", error.lines()));
+        sections.extend(unmatched_section(&self.unmatched));
+        for (error, replicas) in &self.reload_errors {
+            let title = format!("The last reload failed on {}:", printable(&replicas.join(", ")));
+            sections.push(indented_list(&title, error.lines()));
         }
         if !self.other_problems.is_empty() {
             sections.push(indented_list("In other domains:", self.other_problems.iter().map(String::as_str)));

@@ -1,6 +1,6 @@
 //! Prints the report of `top`.
 
-use super::{CommandStatus, View, replica_count, silent_replicas};
+use super::{CommandStatus, View, replica_count, silent_replicas, unmatched_section};
 use crate::cli::table::{printable, render};
 use crate::operate::{TopBucket, TopReport};
 
@@ -19,6 +19,9 @@ impl View for TopReport {
             let (refused, requests) = (counts.shadow_refused, counts.requests);
             sections.push(format!("Rule {rule} would have refused {refused} of {requests} requests\n{table}"));
         }
+        let by_policy = self.calls.counts.refused_by_policy;
+        sections.extend((by_policy > 0).then(|| format!("A failure policy made {by_policy} of the refusals.")));
+        sections.extend(unmatched_section(&self.unmatched));
         sections.extend(silent_replicas(&self.replicas.silent));
         let uncounted = |error: &String| format!("{}, so the other replicas are not counted.", printable(error));
         sections.extend(self.replicas.store_error.iter().map(uncounted));

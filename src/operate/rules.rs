@@ -1,0 +1,55 @@
+//! The `rules` action, which lists a domain's rules for the status page to search.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, ActionError, Operator, RuleSummary, choose_domain};
+use crate::rules::{Rule, RuleSet};
+
+/// Lists every rule of a domain.
+#[derive(Serialize, Deserialize)]
+pub struct ListRules {
+    pub domain: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RulesReport {
+    pub domain: String,
+    pub digest: String,
+    pub tenant_key: String,
+    /// In file order.
+    pub rules: Vec<ListedRule>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListedRule {
+    #[serde(flatten)]
+    pub summary: RuleSummary,
+    pub name: Option<String>,
+    /// The keys and values that lead to it, without the escapes of its id.
+    pub path: String,
+    /// A descriptor that reaches it, without the values that the rule leaves open.
+    pub entries: Vec<(String, Option<String>)>,
+    /// The `cost` that is written beside it.
+    pub cost: Option<u64>,
+}
+
+impl Action for ListRules {
+    type Report = RulesReport;
+
+    async fn run(self, _: &Operator, rules: &RuleSet) -> Result<RulesReport, ActionError> {
+        let domain = choose_domain(rules, &self.domain)?;
+        let listed = |(rule, cost): (&Rule, _)| ListedRule {
+            summary: RuleSummary::new(rule),
+            name: rule.name.clone(),
+            path: rule.describe_path(),
+            entries: rule.example_entries().map(|(key, value)| (key.to_owned(), value.map(str::to_owned))).collect(),
+            cost,
+        };
+        Ok(RulesReport {
+            domain: domain.name.clone(),
+            digest: domain.digest.clone(),
+            tenant_key: domain.tenant_key.clone(),
+            rules: domain.rules_with_cost().map(listed).collect(),
+        })
+    }
+}
