@@ -9,6 +9,7 @@ mod marks;
 mod outage;
 mod production;
 mod recipes;
+mod redis_outage;
 mod replicas;
 
 use std::io::{BufRead, BufReader, Write};

@@ -8,10 +8,10 @@ use crate::support::eventually_some;
 /// The servers of a test that runs as production does.
 pub struct Production {
     pub envoy: Envoy,
-    replicas: [Tidegate; 2],
+    pub replicas: [Tidegate; 2],
+    pub redis: RedisServer,
     runs: Cell<u32>,
     _backend: Backend,
-    _redis: RedisServer,
 }
 
 /// One try at a scenario, with a tenant of its own.
@@ -28,19 +28,35 @@ impl Production {
         let replicas = [(); 2].map(|()| builder.start());
         let envoy = envoy.cluster("tidegate", &replicas.each_ref().map(|replica| replica.address("grpc")));
         let envoy = envoy.cluster("backend", &[backend.address()]).keep_filter_timeouts().start();
-        Self { envoy, replicas, runs: Cell::new(0), _backend: backend, _redis: redis }
+        Self { envoy, replicas, runs: Cell::new(0), _backend: backend, redis }
     }
 
     /// Returns what `scenario` saw in a run with no late call. A busy machine may need several runs.
     #[track_caller]
     pub fn run_on_time<T>(&self, scenario: impl Fn(&Run<'_>) -> T) -> T {
+        self.run_until(|run| {
+            let by_policy = self.answers_by_policy();
+            Some(scenario(run)).filter(|_| self.answers_by_policy() == by_policy)
+        })
+    }
+
+    /// The same for a scenario in which the failure policy answers.
+    #[track_caller]
+    pub fn run_through_outage<T>(&self, scenario: impl Fn(&Run<'_>) -> T) -> T {
+        self.run_until(|run| Some(scenario(run)))
+    }
+
+    pub fn await_idle(&self) {
+        eventually("earlier calls end", || self.envoy.stat("cluster.tidegate.upstream_rq_active") == 0);
+    }
+
+    #[track_caller]
+    fn run_until<T>(&self, scenario: impl Fn(&Run<'_>) -> Option<T>) -> T {
         eventually_some("a run has no late call", || {
-            eventually("earlier calls end", || self.envoy.stat("cluster.tidegate.upstream_rq_active") == 0);
+            self.await_idle();
             let tenant = format!("tenant-{}", self.runs.replace(self.runs.get() + 1));
-            let (by_policy, failures_before) = (self.answers_by_policy(), self.envoy_failures());
-            let run = Run { tenant, production: self, failures_before };
-            let seen = scenario(&run);
-            (!run.is_spoilt() && self.answers_by_policy() == by_policy).then_some(seen)
+            let run = Run { tenant, production: self, failures_before: self.envoy_failures() };
+            scenario(&run).filter(|_| !run.is_spoilt())
         })
     }
 
