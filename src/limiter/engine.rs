@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::carry_over::CarryOver;
 use super::controls::Controls;
 use super::lease::{LeaseStats, LeaseTables, LeaseTier};
 use super::outage::{OutageReport, OutageState, OwedKind, OwedTotals};
@@ -18,6 +19,7 @@ pub struct Engine {
     pub(super) controls: Arc<Controls>,
     pub(super) outage: Arc<OutageState>,
     pub(super) leases: LeaseTables,
+    pub(super) carry_over: Arc<CarryOver>,
 }
 
 impl Engine {
@@ -28,7 +30,8 @@ impl Engine {
     /// `seed` decides the jitter of lease renewals, so that a simulation can repeat itself.
     pub(super) fn seeded(settings: LimiterSettings, rules: LiveRules, stores: Stores, seed: u64) -> Arc<Engine> {
         let outage = Arc::new(OutageState::new(stores.local()));
-        Arc::new(Engine { settings, rules, stores, controls: Arc::default(), outage, leases: LeaseTables::new(seed) })
+        let (leases, carry_over) = (LeaseTables::new(seed), CarryOver::new(rules.clone(), outage.local.now()));
+        Arc::new(Engine { settings, rules, stores, controls: Arc::default(), outage, leases, carry_over })
     }
 
     pub fn rules(&self) -> &LiveRules {

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use futures_util::TryFutureExt;
+use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::answer::{self, BucketReport};
+use super::carry_over::{self, ReachedBucket};
 use super::dispatch::Dispatcher;
 use super::outage::REGION_SUFFIX;
 use super::plan::ChargeMeta;
@@ -23,8 +25,12 @@ pub async fn read<'r>(
     domain: &'r Domain,
     entries: &[Entry<'_>],
 ) -> Result<Vec<BucketReport<'r>>, StoreError> {
-    let mut reports = Vec::new();
-    for (probe, meta) in probes(domain, entries) {
+    let (probes, mut reports) = (probes(domain, entries), Vec::new());
+    if let Some(importer) = &dispatcher.importer {
+        let buckets = probes.iter().map(|(charge, meta)| ReachedBucket { charge, rule: meta.rule, entries });
+        join_all(importer.start(domain, buckets)).await;
+    }
+    for (probe, meta) in probes {
         let store = dispatcher.stores.get(meta.rule.global);
         let result = store.charge(probe.clone(), None, Instant::now() + TIMEOUT).await.map_err(|it| it.error)?;
         reports.push(answer::bucket_report(probe, &meta, &result, Mode::Enforce));
@@ -35,7 +41,7 @@ pub async fn read<'r>(
 pub async fn reset(dispatcher: &Dispatcher, domain: &Domain, entries: &[Entry<'_>]) -> Result<(), StoreError> {
     for (probe, meta) in probes(domain, entries) {
         let store = dispatcher.stores.get(meta.rule.global);
-        // The marker goes first, so that no replica settles older usage into the bucket once it is full.
+        // The markers go first, so that no replica adds older usage to the bucket once it is full.
         if probe.limit.is_quota() || probe.limit.allows_debt() {
             let send = |charge| {
                 let decision = Rc::new(Decision { charges: vec![charge], record: None });
@@ -43,6 +49,9 @@ pub async fn reset(dispatcher: &Dispatcher, domain: &Domain, entries: &[Entry<'_
             };
             let now = send(reset_marker::read(&probe)).await?.now;
             send(reset_marker::write(&probe, now)).await?;
+            if carry_over::is_imported(meta.rule, &probe) {
+                send(carry_over::marker(&probe)).await?;
+            }
         }
         store.store.delete(&probe.key).await?;
         if meta.rule.global {

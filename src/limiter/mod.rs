@@ -3,8 +3,10 @@
 //! `plan` turns the request into charges, and `dispatch` sends each to the store or the `lease` that holds its
 //! tokens. `fallback` answers for the charges whose store failed, and `answer` builds the response from the results.
 //! `outage` remembers what a store last said and what it has missed, and `settlement` tells it afterwards.
+//! `carry_over` starts long windows from the counts of envoyproxy/ratelimit.
 
 mod answer;
+mod carry_over;
 mod client;
 mod controls;
 mod dispatch;
@@ -37,6 +39,7 @@ pub use request::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Over
 pub use settings::LimiterSettings;
 use tokio::time::Instant;
 
+use self::carry_over::ReachedBucket;
 use self::dispatch::Dispatcher;
 use self::plan::Planner;
 use crate::rules::{Domain, Entry, Mode, RuleSet};
@@ -116,6 +119,17 @@ impl Limiter {
                 // The last quarter of the caller's time is left for the answer to reach it.
                 let timeout =
                     request.timeout.map_or(Duration::MAX, |timeout| timeout / 4 * 3).min(settings.store_timeout);
+                if let Some(importer) = &self.dispatcher.importer {
+                    let buckets = decision.charges.iter().zip(&plan.metas).map(|(charge, meta)| ReachedBucket {
+                        charge,
+                        rule: meta.rule,
+                        entries: &request.descriptors[meta.descriptor].entries,
+                    });
+                    let imports = importer.start(domain, buckets);
+                    if !imports.is_empty() {
+                        Box::pin(importer.wait(imports, timeout / 4)).await;
+                    }
+                }
                 let decision = Rc::new(decision);
                 let results = self.dispatcher.dispatch(&decision, plan.routes(), &domain.name, started, timeout).await;
                 answer::build(plan, decision, &results, mode)

@@ -113,6 +113,8 @@ pub(super) struct KeySpace {
     prefix: String,
     domain: String,
     tenant_key: String,
+    /// What the keys of envoyproxy/ratelimit have in common in the same domain.
+    pub go_prefix: String,
 }
 
 /// A key with placeholders for a descriptor's values.
@@ -133,9 +135,10 @@ struct Placeholder {
 }
 
 impl KeySpace {
-    pub fn new(prefix: &str, domain: &str, tenant_key: &str) -> KeySpace {
+    pub fn new(prefix: &str, cache_key_prefix: &str, domain: &str, tenant_key: &str) -> KeySpace {
+        let go_prefix = format!("{cache_key_prefix}{domain}_");
         let domain = percent_encode(domain.as_bytes(), IN_PART).to_string();
-        KeySpace { prefix: prefix.into(), domain, tenant_key: tenant_key.into() }
+        KeySpace { prefix: prefix.into(), domain, tenant_key: tenant_key.into(), go_prefix }
     }
 
     pub fn template(&self, segments: &[Segment<'_>], limit: &str) -> Template {

@@ -10,6 +10,7 @@ mod diff;
 mod explain;
 mod finding;
 mod format;
+mod go_keys;
 mod go_names;
 mod key;
 mod live;

@@ -29,7 +29,8 @@ pub struct Rule {
     pub shadow: bool,
     /// `enforce.percent`, if it is a canary.
     pub canary_percent: Option<f64>,
-    pub(super) is_rate_limit: bool,
+    /// Whether envoyproxy/ratelimit has such a limit too: a `rate_limit`, or the limit that a descriptor carries.
+    pub is_rate_limit: bool,
     pub(super) enforcement: Enforcement,
     pub(super) path: Arc<[Arc<Selector>]>,
     pub(super) template: Template,

@@ -10,12 +10,14 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{FutureExt, LocalBoxFuture};
+use futures_util::stream::{LocalBoxStream, StreamExt};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::memory::MemoryStore;
-use super::{ApplyBy, Deadline, Fate, Reply, Store, StoreError};
+use super::{ApplyBy, CounterError, Deadline, Fate, GoCounters, Reply, Store, StoreError};
 use crate::bucket::{Decision, Key, Outcome};
 use crate::clock::Clock;
 
@@ -33,6 +35,9 @@ pub struct FakeServer {
     pub decisions: Cell<u64>,
     /// The tokens that each bucket has been charged, less those refunded, whatever has reset it since.
     pub charged: RefCell<HashMap<Key, i64>>,
+    go_counters: RefCell<HashMap<Key, u64>>,
+    /// How many counters of the Go service have been read.
+    pub go_reads: Cell<u64>,
 }
 
 impl FakeServer {
@@ -42,7 +47,13 @@ impl FakeServer {
             clock,
             decisions: Cell::new(0),
             charged: RefCell::default(),
+            go_counters: RefCell::default(),
+            go_reads: Cell::new(0),
         })
+    }
+
+    pub fn set_go_counter(&self, key: &str, hits: u64) {
+        self.go_counters.borrow_mut().insert(key.into(), hits);
     }
 
     /// Drops the keys that Redis would have let expire.
@@ -130,6 +141,21 @@ impl Store for FakeStore {
     fn delete<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<(), StoreError>> {
         self.server.memory.remove(key);
         ready(Ok(())).boxed_local()
+    }
+
+    fn go_counters(self: Rc<Self>) -> Option<Rc<dyn GoCounters>> {
+        Some(self.server.clone())
+    }
+}
+
+impl GoCounters for FakeServer {
+    fn read<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<u64, CounterError>> {
+        self.go_reads.update(|count| count + 1);
+        ready(Ok(self.go_counters.borrow().get(key).copied().unwrap_or(0))).boxed_local()
+    }
+
+    fn scan(&self) -> LocalBoxStream<'_, Result<Vec<Bytes>, CounterError>> {
+        ready(Ok(self.go_counters.borrow().keys().map(|key| key.0.clone()).collect())).into_stream().boxed_local()
     }
 }
 

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 
 use futures_util::future::LocalBoxFuture;
 
-use super::{Deadline, StoreError};
+use super::{Deadline, GoCounters, StoreError};
 use crate::bucket::{Decision, Key, Outcome};
 
 /// One thread's way to a set of buckets.
@@ -26,6 +26,11 @@ pub trait Store {
 
     /// Deletes a bucket, which makes it full.
     fn delete<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<(), StoreError>>;
+
+    /// The counters of envoyproxy/ratelimit, if it can have used this store.
+    fn go_counters(self: Rc<Self>) -> Option<Rc<dyn GoCounters>> {
+        None
+    }
 }
 
 /// A store's answer to a decision, which comes by the deadline. Dropping it gives up the wait.

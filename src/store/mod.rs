@@ -6,6 +6,7 @@ mod embedded;
 mod error;
 #[cfg(test)]
 pub mod fake;
+mod go_counters;
 mod interface;
 pub mod memory;
 pub mod redis;
@@ -18,6 +19,7 @@ use std::time::Duration;
 pub use deadline::{ApplyBy, Deadline};
 pub use embedded::EmbeddedStore;
 pub use error::StoreError;
+pub use go_counters::{CounterError, GoCounters};
 pub use interface::{Connections, Fate, Reply, Store};
 pub use settings::StoreSettings;
 pub use stores::Stores;

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 use self::lone::PartOutcome;
 use self::parts::{Origin, SplitRequest};
+use super::carry_over::Importer;
 use super::client::{StoreClients, Unanswered};
 use super::engine::Engine;
 use super::fallback::Fallback;
@@ -34,6 +35,7 @@ pub struct Dispatcher {
     pub outage: Arc<OutageState>,
     pub settlement: Rc<Settlement>,
     pub tasks: Tasks,
+    pub importer: Option<Rc<Importer>>,
     fallback: Fallback,
     leases: Rc<ReplicaLeases>,
     budgets: Rc<GlobalBudgets>,
@@ -56,6 +58,7 @@ impl Dispatcher {
             leases: ReplicaLeases::new(&engine.leases, context, budgets.clone()),
             budgets,
             fallback: Fallback::new(engine.outage.clone(), controls),
+            importer: Importer::new(engine.carry_over.clone(), stores.regional.store.clone(), engine.stores().local()),
             outage: engine.outage.clone(),
             settlement,
             stores,

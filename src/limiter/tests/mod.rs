@@ -1,6 +1,7 @@
 //! Tests of whole limiters on fake stores, with Tokio's clock paused.
 
 mod books;
+mod carry_over;
 mod dispatch;
 mod fallback;
 mod global_budgets;

@@ -72,7 +72,7 @@ fn domain(
         collect_redacted(&file.descriptors, &mut redacted);
     }
 
-    let keys = KeySpace::new(key_prefix, &name, &tenant_key);
+    let keys = KeySpace::new(key_prefix, &settings.cache_key_prefix, &name, &tenant_key);
     let builder =
         TreeBuilder { keys: &keys, redacted: &redacted, calendar_month, regexes, findings, nodes: Vec::new() };
     let (mut nodes, children) = builder.build(files);
@@ -90,7 +90,10 @@ fn domain(
         mode: mode.unwrap_or_default(),
         tenant_key,
         route_key: route_key.unwrap_or_else(|| "route".into()),
-        override_rule: Rule::plain("override".into(), origin, unused, Arc::new([]), Template::default()),
+        override_rule: Rule {
+            is_rate_limit: true,
+            ..Rule::plain("override".into(), origin, unused, Arc::new([]), Template::default())
+        },
         on_failure,
         has_canary_rate_limit: nodes.iter().any(|node| node.window().is_some_and(|rule| rule.canary_percent.is_some())),
         nodes,
