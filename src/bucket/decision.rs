@@ -1,9 +1,14 @@
 //! Defines what a store is asked to decide, and what it answers.
 
-use super::{Key, Limit, MAX_TOKENS};
+use super::{Algorithm, Key, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Shape};
 
 /// How long the outcome of an idempotent decision is kept.
 pub const RECORD_SECONDS: i64 = 60;
+/// A charge on a log costs a store as much as this many others, besides the entries that it writes or searches.
+const LOG_WEIGHT: usize = 4;
+/// The same for a log that can hold over 100 entries, among which the expired ones must be found.
+const LONG_LOG_WEIGHT: usize = 10;
+const LOG_ENTRIES_PER_WEIGHT: usize = 25;
 
 /// Charges that are checked together and then applied together.
 #[derive(Clone, Debug, Default)]
@@ -68,6 +73,31 @@ impl Charge {
     /// Whether it is a refund or a usage report, which is always applied and can refuse nothing.
     pub fn is_report(&self) -> bool {
         self.need == 0 && self.taking == Taking::Always
+    }
+
+    /// The most work that it can be for a store, counted in charges on a bucket of fixed size.
+    pub fn weight(&self) -> usize {
+        self.weight_of(self.take)
+    }
+
+    /// The same, but a concurrency slot weighs as much as its release, so that a slot which was taken can be freed.
+    pub fn weight_with_release(&self) -> usize {
+        if self.limit.algorithm() == Algorithm::Concurrent {
+            self.weight().max(self.weight_of(-1))
+        } else {
+            self.weight()
+        }
+    }
+
+    fn weight_of(&self, take: i64) -> usize {
+        let Shape::Log { .. } = self.limit.shape() else { return 1 };
+        let entries = match take {
+            ..0 => self.limit.ceiling(),
+            _ if self.taking != Taking::Always && self.most_used() < 0 => 0,
+            _ => take,
+        };
+        let fixed = if self.limit.ceiling() > 100 { LONG_LOG_WEIGHT } else { LOG_WEIGHT };
+        fixed + entries.min(MAX_LOG_ENTRIES as i64) as usize / LOG_ENTRIES_PER_WEIGHT
     }
 
     /// The highest usage at which the charge has room.

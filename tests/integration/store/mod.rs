@@ -2,6 +2,8 @@
 
 mod differential;
 mod edits;
+mod logs;
 mod promises;
 mod stored;
 mod twins;
+mod upgrade;

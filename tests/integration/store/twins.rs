@@ -46,7 +46,7 @@ pub struct Twins {
     redis: RedisStore,
     runtime: LocalRuntime,
     pub server: RedisServer,
-    memory: MemoryStore,
+    pub memory: MemoryStore,
     sha: Bytes,
     /// Whether both stores drop a bucket as soon as they may. That must change nothing while limits stay the same.
     expiring: bool,
@@ -57,8 +57,7 @@ impl Twins {
         let server = RedisServer::start();
         let runtime = LocalRuntime::new().unwrap();
         let redis = runtime.block_on(async { Redis::from_url(&server.url()).unwrap().connect(None) });
-        let source = format!("{INJECTED_CLOCK}{SOURCE}");
-        let sha = server.command(&["SCRIPT", "LOAD", &source]).text().into();
+        let sha = load_script(&server, SOURCE);
         let twins = Twins { redis, runtime, server, memory: MemoryStore::new(1_000_000), sha, expiring };
         eventually_some("a connection to Redis", || {
             let ping = async {
@@ -78,9 +77,14 @@ impl Twins {
         let mut batch = Batch::default();
         decisions.iter().for_each(|decision| batch.push(decision, deadline));
         let invocation = batch.finish();
-        let mut command = vec!["EVALSHA".into(), self.sha.clone(), invocation.keys.len().to_string().into()];
-        command.extend(invocation.keys.into_iter().map(|key| key.0));
-        command.extend([invocation.argument, now.to_string().into(), self.expiring.to_string().into()]);
+        self.run(&self.sha, invocation.keys, invocation.argument, now)
+    }
+
+    /// Runs a script that [`load_script`] has loaded.
+    pub fn run(&self, sha: &Bytes, keys: Vec<Key>, argument: Bytes, now: i64) -> Reply {
+        let mut command = vec!["EVALSHA".into(), sha.clone(), keys.len().to_string().into()];
+        command.extend(keys.into_iter().map(|key| key.0));
+        command.extend([argument, now.to_string().into(), self.expiring.to_string().into()]);
         let Value::Bytes(reply) = self.command(command) else { panic!("the script answers with a string") };
         Reply::parse(&reply).unwrap()
     }
@@ -104,6 +108,11 @@ impl Twins {
     pub fn charge(&self, charge: &Charge, now: i64) -> tidegate::bucket::Reading {
         self.batch(&[alone(charge)], now)[0].readings[0]
     }
+}
+
+/// Loads a decision script with the injected clock, and returns its digest.
+pub fn load_script(server: &RedisServer, source: &str) -> Bytes {
+    server.command(&["SCRIPT", "LOAD", &format!("{INJECTED_CLOCK}{source}")]).text().into()
 }
 
 pub fn alone(charge: &Charge) -> Decision {

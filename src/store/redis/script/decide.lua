@@ -1,36 +1,44 @@
 -- Decides a batch of requests, in order, at one instant. bucket/state.rs and bucket/step.rs do the same in Rust.
 --
--- KEYS     the distinct keys of the batch, all in one slot: buckets and idempotency records
+-- KEYS     the distinct keys of the batch, all in one slot: buckets and idempotency records, and then logs
 --          With no KEYS, they come first in ARGV, and may be in any slots of this Cluster node.
--- ARGV     ends with a MessagePack array of integers, written by mod.rs:
---            1 to write with MSETEX, else 0; the number of reads, and for each the last key that it covers
+-- ARGV     ends with MessagePack integers, in an array if there are many, written by mod.rs:
+--            1 to write with MSETEX, else 0; the number of MGETs, and for each the last key that it covers
 --            the number of limits, then for each: stamp, the shape's parameters a and b, ceiling
 --            for each key: the index at which its limit starts, or 0 for a record
 --            for each decision: deadline, number of charges, record's key (0 for none, negated to delete it), and
---            for each charge: key, mode (role + taking + 16 * slot or quota group), highest usage that has room, tokens to take
+--            for each charge: key, mode (role + taking + 16 * slot or quota group), highest usage that has room,
+--            and tokens to take
 -- Reply    a MessagePack array: the time, the number of damaged keys, and for each decision LATE, or its record, or
 --          the number of charges and for each: 2 * taken + room (1 or 0), used, the two numbers of `WaitBasis`
--- Value    stamp, used, time written, extra (see `Stored`); then for a log, a time and a slot for each token in use
+-- Value    stamp, used, time written, extra (see `Stored`); then for a log, a time and a slot for each token, oldest
+--          first. Only the last `used` of these are in use.
 --
 -- Times are microseconds. Every number is an integer below 2^53, and (a - a % b) / b is exact division.
--- Redis runs this whole chunk for every call, so it defines no functions and uses arrays in place of named fields.
+-- Redis runs this whole chunk for every call, so its common path uses no functions of its own and no named fields.
 
 local call, pack, read = redis.call, struct.pack, struct.unpack
 local REFILL, WINDOW, SLIDING, LOG, POOL = 1, 2, 3, 4, 5
 local VETO, QUOTA, SHADOW, ALWAYS, UP_TO, LATE = 0, 1, 2, 4, 8, -1
 local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
 local HEADER, ENTRY, MAX_ENTRIES, LOWERED = 28, 16, 10000, 256
+-- A log of up to 32 entries is read and written whole. A longer one is read in parts, and appended to.
+local SHORT_LOG, SHORT_LOG_TEXT = 540, '540'
 -- Offsets in the array from a limit's stamp, from a decision's deadline, and from a charge's key.
 local PARAM_A, PARAM_B, CEILING, CHARGES, RECORD, MODE, MOST_USED, TAKE = 1, 2, 3, 1, 2, 1, 2, 3
 -- A loaded key: tokens in use, `extra`, the usage at which refunds stop, whether to write it back, the bytes of its
 -- log or record, the index of its limit, and `Bucket::excess` if another limit wrote it.
 local USED, EXTRA, LEAST, CHANGED, BYTES, LIMIT, EXCESS = 1, 2, 3, 4, 5, 6, 7
+-- In place of LEAST, a long log has a table: `unread` entries in use, from index `first` on, come before its BYTES.
+local LONG = LEAST
 
 local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
-local keys, args = KEYS[1] and KEYS or ARGV, cmsgpack.unpack(ARGV[#ARGV])
+local keys, count, args = KEYS, #KEYS, { cmsgpack.unpack(ARGV[#ARGV]) }
+if not args[2] then args = args[1] end
+if count == 0 then keys, count = ARGV, #ARGV - 1 end
 local reads = args[2]
-local count, damaged, at = args[2 + reads], 0, 3 + reads + 4 * args[3 + reads]
+local first_log, damaged, at = args[2 + reads] + 1, 0, 3 + reads + 4 * args[3 + reads]
 
 -- Load: bring each bucket up to now. Every key is read before any is written, so a moved slot spoils nothing.
 local buckets
@@ -45,18 +53,46 @@ for i = 3, 2 + reads do
   end
 end
 
+local has_long_log, taken_at, read_rest
+if first_log <= count then
+  buckets = buckets or {}
+  for k = first_log, count do
+    local value = redis.pcall('GETRANGE', keys[k], '0', SHORT_LOG_TEXT)
+    if #value == 0 and value ~= '' and not value.err:find('WRONGTYPE') then
+      return keys == ARGV and { err = 'NOTLOCAL ' .. value.err } or value
+    end
+    buckets[k], has_long_log = #value > 0 and value, has_long_log or #value > SHORT_LOG
+  end
+end
+if has_long_log then
+  -- The time of a long log's entry. The next 15 are read with it, since a search mostly ends among them.
+  function taken_at(long, index)
+    local offset = (index - long.chunk_index) * ENTRY
+    if offset < 0 or offset >= #long.chunk then
+      local from = HEADER + index * ENTRY
+      long.chunk, long.chunk_index, offset = call('GETRANGE', long.key, from, from + 16 * ENTRY - 1), index, 0
+    end
+    return (read('<d', long.chunk, offset + 1))
+  end
+  function read_rest(long)
+    return call('GETRANGE', long.key, HEADER + long.first * ENTRY, '-1')
+  end
+end
+
 for k = 1, count do
   local limit = args[at + k]
-  if limit > 0 then limit = limit + reads + 2 end
   local stamp, a, b = args[limit] or 0, args[limit + PARAM_A], args[limit + PARAM_B]
   local shape, value = stamp % 16, buckets[k]
   local used, written, extra, least, changed, log, excess = 0, now, 0, 0, false, false, false
+  local size = value and #value
   if value and shape > 0 then
-    local size, old_stamp = #value, -1
+    local old_stamp = -1
+    if size > SHORT_LOG and shape == LOG then size = call('STRLEN', keys[k]) end
     if size == HEADER or (shape == LOG and size > HEADER and (size - HEADER) % ENTRY == 0) then
       old_stamp, used, written, extra = read('<I4ddd', value)
     end
-    if old_stamp % 256 == stamp % 256 and used <= MAX_TOKENS and used >= (shape == POOL and -MAX_TOKENS or 0)
+    if (old_stamp == stamp or old_stamp % 256 == stamp % 256)
+      and used <= MAX_TOKENS and (used >= 0 or shape == POOL and used >= -MAX_TOKENS)
       and written >= 0 and written <= EXACT and extra >= 0 and extra <= EXACT then
       changed, excess = now < written, old_stamp ~= stamp and 0
       if excess and shape == REFILL then
@@ -64,7 +100,7 @@ for k = 1, count do
         if excess > 0 then used, extra = used - excess, 0 end
       end
     else
-      value, used, written, extra, changed, damaged = false, 0, now, 0, true, damaged + 1
+      used, written, extra, changed, damaged = 0, now, 0, true, damaged + 1
     end
   end
   local elapsed = now > written and now - written or 0
@@ -108,15 +144,23 @@ for k = 1, count do
     least = (extra - rest) / steps * weight + (part - part % steps) / steps
     used = used + least
   elseif shape == LOG then -- whose entries last a microseconds; extra is the log's clock
-    extra, log, used = extra + elapsed, '', 0
-    if value then
-      local low, high = 0, (#value - HEADER) / ENTRY
+    extra, log, least = extra + elapsed, '', false
+    if used > 0 then
+      local entries = (size - HEADER) / ENTRY
+      local long = size > SHORT_LOG and { key = keys[k], chunk = '', chunk_index = 0, first = 0, unread = 0 }
+      -- Few entries have expired since the last write, so the search takes growing steps from the oldest.
+      local low, high, step = used < entries and entries - used + used % 1 or 0, entries, 0
       while low < high do
         local middle = (low + high - (low + high) % 2) / 2
-        if read('<d', value, HEADER + middle * ENTRY + 1) + a <= extra then low = middle + 1 else high = middle end
+        if middle > low + step then middle = low + step end
+        if (long and taken_at(long, middle) or read('<d', value, HEADER + middle * ENTRY + 1)) + a <= extra then
+          low, step = middle + 1, 4 * step + 1
+        else
+          high = middle
+        end
       end
-      log = value:sub(HEADER + low * ENTRY + 1)
-      used = #log / ENTRY
+      used = entries - low
+      if long then least, long.first, long.unread = long, low, used else log = value:sub(HEADER + low * ENTRY + 1) end
     end
   elseif shape == POOL then
     least = -MAX_TOKENS
@@ -167,38 +211,64 @@ while args[at] do
       local before, extra, least, log = bucket[USED], bucket[EXTRA], bucket[LEAST], bucket[BYTES]
       local used, role = before, mode
       if mode > 3 then role, mode, slot = mode % 4, mode % 16, (mode - mode % 16) / 16 end
-      if not (mode - role == ALWAYS or (room == 1 and admitted and (shadow_passed or role ~= SHADOW))) then
+      if not (room == 1 and admitted and (shadow_passed or role ~= SHADOW) or mode - role == ALWAYS) then
         take = 0
       elseif mode >= UP_TO then
         take = math.max(math.min(take, args[i + MOST_USED] + 1 - before), 0)
       end
 
       if log then
+        local long = bucket[LONG]
+        local unread = long and long.unread or 0
         if take > 0 then
           local entry = pack('<dd', extra, slot)
           log = log .. (take == 1 and entry or entry:rep(math.min(take, MAX_ENTRIES)))
-          if #log > MAX_ENTRIES * ENTRY then log = log:sub(-MAX_ENTRIES * ENTRY) end
-          bucket[CHANGED] = true
-        elseif take < 0 and slot > 0 then
-          slot = pack('<d', slot)
-          local found = log:find(slot, 9, true)
-          while found do
-            if found % ENTRY == 9 then
-              local last = found + 7
-              while log:sub(last + 9, last + ENTRY) == slot do last = last + ENTRY end
-              log = log:sub(1, found - 9) .. log:sub(last + 1)
-              found = found - 1
-            end
-            found = log:find(slot, found + 1, true)
+          local dropped = unread + #log / ENTRY - MAX_ENTRIES
+          if dropped > 0 and dropped >= unread then
+            log, unread = log:sub(-MAX_ENTRIES * ENTRY), 0
+          elseif dropped > 0 then
+            long.first, unread = long.first + dropped, unread - dropped
           end
+          bucket[CHANGED] = true
         elseif take < 0 then
-          log = log:sub(1, math.max(before + take, 0) * ENTRY)
+          if unread > 0 then log, unread = read_rest(long) .. log, 0 end
+          if slot > 0 then
+            slot = pack('<d', slot)
+            local kept, from, found = {}, 1, log:find(slot, 9, true)
+            while found do
+              if found % ENTRY == 9 then
+                if found - 8 > from then kept[#kept + 1] = log:sub(from, found - 9) end
+                from = found + 8
+              end
+              found = log:find(slot, found + 1, true)
+            end
+            if from > 1 then log = (kept[2] and table.concat(kept) or kept[1] or '') .. log:sub(from) end
+          else
+            log = log:sub(1, math.max(before + take, 0) * ENTRY)
+          end
         end
-        bucket[BYTES], used = log, #log / ENTRY
-        local nth, lasts = used - args[i + MOST_USED], args[bucket[LIMIT] + PARAM_A] - extra
+        if long then long.unread = unread end
+        bucket[BYTES], used = log, unread + #log / ENTRY
+
         -- A log's reply has two waits in place of these: until it is empty, and until this charge has room.
-        least = take > 0 and extra + lasts or used > 0 and read('<d', log, #log - ENTRY + 1) + lasts or 0
-        extra = nth >= 1 and nth <= used and read('<d', log, (nth - 1) * ENTRY + 1) + lasts or 0
+        local nth, lasts = used - args[i + MOST_USED], args[bucket[LIMIT] + PARAM_A] - extra
+        if take > 0 then
+          least = extra + lasts
+        elseif #log > 0 then
+          least = read('<d', log, #log - ENTRY + 1) + lasts
+        elseif unread > 0 then
+          long.newest = long.newest or read('<d', call('GETRANGE', long.key, '-16', '-9'))
+          least = long.newest + lasts
+        else
+          least = 0
+        end
+        if nth < 1 or nth > used then
+          extra = 0
+        elseif nth > unread then
+          extra = read('<d', log, (nth - unread - 1) * ENTRY + 1) + lasts
+        else
+          extra = taken_at(long, long.first + nth - 1) + lasts
+        end
       elseif take ~= 0 then
         local excess = bucket[EXCESS] or 0
         used = before + take
@@ -225,8 +295,9 @@ while args[at] do
   end
 end
 
--- Store: each write sets its expiry. At maxmemory Redis refuses the first PSETEX, so a batch is never half written.
+-- Store: each write sets its expiry. At maxmemory Redis refuses only a script's first write, so none is half done.
 local millis, expiry
+local compactable = MAX_ENTRIES
 local groups = args[1] == 1 and {}
 for k = 1, count do
   local bucket = buckets[k]
@@ -258,7 +329,15 @@ for k = 1, count do
     local rounded = (lifetime - lifetime % 5e4) / 1e3 + 100
     if rounded ~= millis then millis, expiry = rounded, string.format('%d', rounded) end
     local value = pack('<I4ddd', stamp, used, written, extra)
-    if log then value = value .. log end
+    local long = log and bucket[LONG]
+    if long and long.unread > 0 then
+      -- Expired entries are cut off once they are a third of the log. One script copies few logs, so others wait.
+      if changed and 2 * long.first > used and compactable > 0 then
+        value, long, compactable = value .. read_rest(long) .. log, false, compactable - used
+      end
+    elseif log then
+      value, long = value .. log, false
+    end
     local group = groups and groups[expiry]
     if excess and (excess > 0 or not changed) then
       -- The limit that wrote the key may come back, so its expiry only moves later. Redis 6.2 has no GT.
@@ -267,6 +346,10 @@ for k = 1, count do
         and (tonumber(redis.pcall('PTTL', keys[k])) or 0) < millis then
         call('PEXPIRE', keys[k], expiry)
       end
+    elseif long then
+      call('SETRANGE', keys[k], '0', value)
+      call('APPEND', keys[k], log)
+      call('PEXPIRE', keys[k], expiry)
     elseif group then
       local size = #group
       group[size + 1], group[size + 2] = keys[k], value

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use rmp::encode::{ByteBuf, write_array_len, write_sint};
 use rmp::{Marker, decode};
 
-use crate::bucket::{Charge, Decision, IdempotencyRecord, Key, Limit, Outcome, Reading, Role, Taking};
+use crate::bucket::{Charge, Decision, IdempotencyRecord, Key, Limit, Outcome, Reading, Role, Shape, Taking};
 
 pub const SOURCE: &str = include_str!("decide.lua");
 
@@ -28,6 +28,8 @@ const LIMITS_SEARCHED: usize = 16;
 const KEYS_PER_COMMAND: usize = 3900;
 /// With fewer keys, sorting them by expiry costs more than `MSETEX` saves.
 const MSETEX_FROM_KEYS: usize = 6;
+/// Up to this many numbers are sent bare. Lua then unpacks them on its stack, and need not grow a table.
+const BARE_NUMBERS: usize = 1024;
 
 /// How the script reads and writes. Every variant has the same source and decides the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,6 +52,8 @@ pub struct Batch {
     hasher: foldhash::fast::RandomState,
     limits: Vec<[i64; 4]>,
     limit_of_key: Vec<i64>,
+    /// The positions in `keys` of the logs, in order.
+    logs: Vec<usize>,
     decisions: Vec<i64>,
 }
 
@@ -92,27 +96,58 @@ impl Batch {
         // One command with keys of two slots makes Valkey 9.1 fail every later script, until it is restarted.
         let Variant { msetex, across_slots } = self.variant;
         let msetex = msetex && !across_slots && (MSETEX_FROM_KEYS..=KEYS_PER_COMMAND).contains(&self.keys.len());
+        let first_log = self.move_logs_to_end();
         let (mut reads, mut last) = (vec![msetex.into(), 0], 0);
-        for slot in self.keys.chunk_by(|a, b| !across_slots || a.tag() == b.tag()) {
+        for slot in self.keys[..first_log].chunk_by(|a, b| !across_slots || a.tag() == b.tag()) {
             for keys in slot.chunks(KEYS_PER_COMMAND) {
                 last += keys.len() as i64;
                 reads.push(last);
                 reads[1] += 1;
             }
         }
+        self.limit_of_key.iter_mut().filter(|start| **start > 0).for_each(|start| *start += reads.len() as i64);
         let limits = [self.limits.len() as i64];
         let parts = [&reads[..], &limits, self.limits.as_flattened(), &self.limit_of_key, &self.decisions];
         let count: usize = parts.iter().map(|part| part.len()).sum();
         let mut argument = ByteBuf::with_capacity(32 + 3 * count);
         // Writing to memory cannot fail.
-        let _ = write_array_len(&mut argument, count as u32);
+        if count > BARE_NUMBERS {
+            let _ = write_array_len(&mut argument, count as u32);
+        }
         parts.into_iter().flatten().for_each(|&number| _ = write_sint(&mut argument, number));
         self.seen.clear();
         self.limits.clear();
         self.limit_of_key.clear();
+        self.logs.clear();
         self.decisions.clear();
         let declared = if across_slots { 0 } else { self.keys.len() };
         Invocation { declared, keys: self.keys.drain(..).collect(), argument: argument.into_vec().into() }
+    }
+
+    /// Keeps the logs out of the script's `MGET`, which would copy them whole. Returns the position of the first.
+    fn move_logs_to_end(&mut self) -> usize {
+        let first_log = self.keys.len() - self.logs.len();
+        if self.logs.first().is_none_or(|&at| at == first_log) {
+            return first_log;
+        }
+        let Batch { keys, logs, limit_of_key, decisions, .. } = self;
+        let new_position = |at: usize| logs.binary_search(&at).map_or_else(|before| at - before, |nth| first_log + nth);
+        let renumber = |number: &mut i64| {
+            if let Some(at) = (number.unsigned_abs() as usize).checked_sub(1) {
+                *number = number.signum() * (new_position(at) as i64 + 1);
+            }
+        };
+        let mut rest = &mut decisions[..];
+        while let [_deadline, charges, record, tail @ ..] = rest {
+            renumber(record);
+            let (own, later) = tail.split_at_mut(4 * *charges as usize);
+            own.iter_mut().step_by(4).for_each(renumber);
+            rest = later;
+        }
+        let mut moved = Vec::from_iter(keys.drain(..).zip(limit_of_key.drain(..)).enumerate());
+        moved.sort_by_cached_key(|&(at, _)| new_position(at));
+        (*keys, *limit_of_key) = moved.into_iter().map(|(_, key_and_limit)| key_and_limit).unzip();
+        first_log
     }
 
     /// Returns the key's index in `KEYS`, adding it if new. A bucket uses the first limit given for it.
@@ -124,11 +159,12 @@ impl Batch {
             keys.push(key.clone());
             let start = limit.map_or(0, |limit| self.start_of(limit));
             self.limit_of_key.push(start);
+            self.logs.extend(limit.filter(|limit| matches!(limit.shape(), Shape::Log { .. })).map(|_| at));
         }
         at as i64 + 1
     }
 
-    /// Where the limit starts in the argument, counted from 1.
+    /// Where the limit starts among the numbers that follow the reads, counted from 1.
     fn start_of(&mut self, limit: &Limit) -> i64 {
         let (_, first, second) = limit.shape().numbers();
         let numbers = [limit.stamp().into(), first, second, limit.ceiling()];
