@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::waiters::Responder;
 use super::window::QueuedDeadlines;
-use crate::bucket::{Decision, Key};
+use crate::bucket::{Charge, Decision, Key};
 use crate::store::{ApplyBy, Deadline, StoreError};
 
 /// A queue takes no more decisions once it holds this many charges.
@@ -53,6 +53,11 @@ impl Job {
 
     pub fn weight(&self) -> usize {
         self.decision.charges.len().max(1)
+    }
+
+    /// How many of a script's charges it counts as. Weights are the worst case, so a quarter of them is counted.
+    pub fn script_charges(&self) -> usize {
+        self.weight().max(self.decision.charges.iter().map(Charge::weight).sum::<usize>() / 4)
     }
 }
 

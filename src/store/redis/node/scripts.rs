@@ -42,9 +42,9 @@ impl ScriptGrouping {
     /// How many of these jobs go in the first script.
     pub fn script_length(&self, jobs: &[Job]) -> usize {
         let Some((first, others)) = jobs.split_first() else { return 0 };
-        let mut charges = first.weight();
+        let mut charges = first.script_charges();
         let fits = |job: &&Job| {
-            charges += job.weight();
+            charges += job.script_charges();
             (job.partition == first.partition || self.across_slots && !job.own_slot && !first.own_slot)
                 && job.asking == first.asking
                 && !(job.alone || first.alone)

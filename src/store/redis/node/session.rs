@@ -143,7 +143,7 @@ impl Session {
         {
             // The newest jobs are always sent. Otherwise one slow round trip would stop all sending and measuring.
             if job.can_answer_by(if queue.len() >= BACKLOG { backlog_reply_due } else { now }) {
-                charges += job.weight();
+                charges += job.script_charges();
                 job.responder.set_in_flight(true);
                 jobs.push(job);
             } else {
