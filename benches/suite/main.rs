@@ -18,6 +18,7 @@ mod rule_files;
 mod rules;
 mod scenarios;
 mod service;
+mod snapshots;
 mod speed;
 #[path = "../../tests/integration/support/mod.rs"]
 #[allow(dead_code, unused_imports, clippy::duplicated_attributes, reason = "the tests use more of it")]
@@ -134,6 +135,7 @@ fn main() -> anyhow::Result<ExitCode> {
     speed::run(&bench, "matrix", catalog::matrix(&bench.options.peers));
     rule_files::run(&bench);
     replay::run(&bench);
+    snapshots::run(&bench);
     memory::run(&bench);
     scenarios::run(&bench, "faults", scenarios::catalog::faults());
     quotas::run(&bench);

@@ -13,14 +13,18 @@ pub(super) fn all() -> Vec<Instrument> {
         gauge(name, help, move |s, out| each_domain(s, |domain, label| out.observe(value(s, domain), &[label])))
     };
     vec![
-        counter("rule_reloads", "Loads of the rule files, the first included", |s, out| {
+        counter("rule_reloads", "Loads of the rules, the first included", |s, out| {
             let report = s.engine.rules().report();
             out.observe(report.successes, &[KeyValue::new("result", "success")]);
             out.observe(report.failures, &[KeyValue::new("result", "failure")]);
         }),
-        gauge("rule_files_broken", "1 while the rule files on disk do not load", |s, out| {
-            out.observe(s.engine.rules().report().error.is_some().into(), &[]);
-        }),
+        gauge(
+            "rule_files_broken",
+            "1 while the latest rules do not load, or the xDS controller is out of reach",
+            |s, out| {
+                out.observe(s.engine.rules().report().error.is_some().into(), &[]);
+            },
+        ),
         gauge("rules_loaded_timestamp_seconds", "When the rules in force were loaded", |s, out| {
             if let Some(Ok(time)) = s.engine.rules().report().loaded_at.map(|time| time.duration_since(UNIX_EPOCH)) {
                 out.observe(time.as_secs(), &[]);

@@ -1,7 +1,7 @@
 //! Running a deployment: heartbeats, the kill switch, the commands, the admin API and the status page.
 
 mod admin_api;
-mod browser;
+pub mod browser;
 mod commands;
 mod day;
 mod heartbeats;

@@ -1,9 +1,11 @@
 //! Rules from a controller: the protocol, its failures, and the deployments of Envoy Gateway and Envoy AI Gateway.
 
+mod ai_gateway;
 mod certificates;
 mod envoy_gateway;
 mod fixtures;
 mod outages;
+mod page;
 mod snapshots;
 mod start;
 

@@ -54,7 +54,7 @@ async function refresh(signal) {
   const answer = await get("status", wanted ? { domain: wanted } : {}, signal);
   const status = /** @type {import("./views.js").Status} */ (answer);
   const [domain] = status.domains;
-  if (!domain) throw new Error("it has no rules");
+  if (!domain) return showNoRules(status.reload_error);
 
   // Replace the options only when they change, since that closes an open dropdown.
   if (String([...domainSelect.options].map((option) => option.value)) !== String(status.loaded)) {
@@ -68,6 +68,15 @@ async function refresh(signal) {
 
   const top = await get("top", { domain: domain.name, limit: ROWS }, signal);
   show(trafficViews(/** @type {import("./views.js").Top} */ (top)));
+}
+
+/** @param {?string} cause */
+function showNoRules(cause) {
+  domainSelect.hidden = byId("main").hidden = byId("login").hidden = true;
+  domainSelect.replaceChildren();
+  const tone = cause ? "refused" : "shadow";
+  const offline = [banner(tone, `This replica has no rules, so it limits nothing. ${cause ?? ""}`)];
+  show({ health: [badge(tone, "no rules")], offline });
 }
 
 function askForToken() {

@@ -30,7 +30,7 @@ impl Follower {
 
     pub async fn run(mut self) {
         let mut failures = 0;
-        while !self.snapshots.live().is_last_handle() {
+        loop {
             match self.controller.subscribe().await {
                 Ok((stream, first)) => {
                     (failures, self.logged) = (0, None);

@@ -20,7 +20,7 @@ use crate::process::essential;
 use crate::rules::model::DomainConfig;
 use crate::rules::{Findings, LiveRules, LoadError, Origin, RuleSettings};
 
-/// Returns at once with no rules, and follows the controller until the last clone is dropped.
+/// Returns at once with no rules, and follows the controller for as long as the process runs.
 pub(super) fn follow(settings: &RuleSettings) -> anyhow::Result<LiveRules> {
     let (controller, live) = (Controller::new(&settings.xds)?, LiveRules::pending(settings));
     let follower = Follower::new(controller, Snapshots::new(live.clone(), settings.clone()), settings.xds.backoff);
