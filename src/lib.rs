@@ -18,7 +18,7 @@
 //! | `operate` | Runs an operator's actions, for the admin port and the command line |
 //! | `rehearse` | Runs test files and access logs through the limiter, on a virtual clock |
 //! | `settings` | Helps the other modules read flags and environment variables |
-//! | `process` | Watches essential tasks, and queues log lines |
+//! | `process` | Watches essential tasks, queues log lines and counts protocol errors |
 //! | `clock` | Supplies the time |
 
 #[doc(hidden)]

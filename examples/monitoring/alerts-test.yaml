@@ -180,7 +180,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: tidegate}
             exp_annotations:
-              summary: Calls are invalid, are shed or name a domain without rules, so nothing limits them. Check the cause label and Envoy's configuration.
+              summary: Calls are invalid, break the protocol or name a domain without rules, so nothing limits them. Check the log and Envoy's configuration.
 
   - name: owed tokens expire, which is harmless, and later some find no room
     interval: 1m
@@ -200,3 +200,39 @@ tests:
             exp_annotations:
               summary: Usage from an outage was dropped, or may not have reached Redis, so quotas may be off. Run tidegate status.
       - {eval_time: 40m, alertname: TidegateUsageLost, exp_alerts: []}
+
+  - name: a few calls are late, and later a third are shed
+    interval: 1m
+    input_series:
+      - series: 'tidegate_decision_duration_seconds_count{job="tidegate", instance="a"}'
+        values: 0+6000x40
+      - series: 'tidegate_late_requests_total{job="tidegate", instance="a"}'
+        values: 0+6x15 90x25
+      - series: 'tidegate_shed_requests_total{job="tidegate", instance="a"}'
+        values: 0x15 3000+3000x14 45000x10
+    alert_rule_test:
+      - {eval_time: 15m, alertname: TidegateOverloaded, exp_alerts: []}
+      - eval_time: 28m
+        alertname: TidegateOverloaded
+        exp_alerts:
+          - exp_labels: {severity: critical, job: tidegate, instance: a}
+            exp_annotations:
+              summary: a sheds 33.33% of its calls or answers them too late to limit anything. Add replicas or CPU.
+      - {eval_time: 40m, alertname: TidegateOverloaded, exp_alerts: []}
+
+  - name: a cluster does not speak HTTP/2
+    interval: 1m
+    input_series:
+      - series: 'tidegate_unknown_domain_requests_total{job="tidegate", instance="a"}'
+        values: 0x20
+      - series: 'tidegate_invalid_requests_total{job="tidegate", instance="a", cause="invalid"}'
+        values: 0x20
+      - series: 'tidegate_protocol_errors_total{job="tidegate", instance="a", cause="not_http2"}'
+        values: 0+60x20
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: TidegateCallsNotLimited
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tidegate}
+            exp_annotations:
+              summary: Calls are invalid, break the protocol or name a domain without rules, so nothing limits them. Check the log and Envoy's configuration.

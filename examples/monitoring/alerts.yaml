@@ -62,6 +62,13 @@ groups:
         annotations:
           summary: One decision in a hundred takes over 5 ms. Envoy gives up at 20 ms by default.
 
+      - alert: TidegateOverloaded
+        expr: (rate(tidegate_shed_requests_total[5m]) + rate(tidegate_late_requests_total[5m])) / (rate(tidegate_shed_requests_total[5m]) + rate(tidegate_decision_duration_seconds_count[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} sheds {{ $value | humanizePercentage }} of its calls or answers them too late to limit anything. Add replicas or CPU."
+
       - alert: TidegateRuleVersionLag
         expr: tidegate_rule_version_lag > 0
         for: 10m
@@ -77,8 +84,8 @@ groups:
           summary: "The kill switch has held {{ $labels.domain }} in mode {{ $labels.mode }} for an hour."
 
       - alert: TidegateCallsNotLimited
-        expr: sum by (job) (rate(tidegate_unknown_domain_requests_total[5m])) + sum by (job) (rate(tidegate_invalid_requests_total[5m])) > 0
+        expr: sum by (job) (rate(tidegate_unknown_domain_requests_total[5m])) + sum by (job) (rate(tidegate_invalid_requests_total[5m]) or rate(tidegate_protocol_errors_total[5m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Calls are invalid, are shed or name a domain without rules, so nothing limits them. Check the cause label and Envoy's configuration.
+          summary: Calls are invalid, break the protocol or name a domain without rules, so nothing limits them. Check the log and Envoy's configuration.

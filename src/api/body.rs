@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -20,13 +21,13 @@ const CALL_BYTES: usize = 4 << 10;
 
 /// Reads one thread's request bodies, and tracks the memory of its calls in flight.
 pub struct BodyReader {
-    in_flight: Cell<usize>,
+    in_flight: Rc<Cell<usize>>,
     read_timeout: Duration,
 }
 
 /// Counts a call's bytes against the thread's limit until it is dropped.
-pub struct MemoryPermit<'a> {
-    in_flight: &'a Cell<usize>,
+pub struct MemoryPermit {
+    in_flight: Rc<Cell<usize>>,
     bytes: usize,
 }
 
@@ -56,18 +57,18 @@ impl From<BodyError> for Rejection {
 
 impl BodyReader {
     pub fn new(read_timeout: Duration) -> BodyReader {
-        BodyReader { in_flight: Cell::new(0), read_timeout }
+        BodyReader { in_flight: Rc::default(), read_timeout }
     }
 
     /// Reads the whole body, which may exceed the message size limit by `framing` bytes. A body that has already
     /// arrived in one piece needs no copy and no timer.
-    pub fn read(
+    pub fn read<B: Body<Data = Bytes> + Unpin>(
         &self,
-        mut body: impl Body<Data = Bytes> + Unpin,
+        mut body: B,
         framing: usize,
-    ) -> impl Future<Output = Result<(Bytes, MemoryPermit<'_>), BodyError>> {
-        let max_bytes = MAX_MESSAGE_BYTES + framing;
-        let mut permit = MemoryPermit { in_flight: &self.in_flight, bytes: 0 };
+    ) -> impl Future<Output = Result<(Bytes, MemoryPermit), BodyError>> + Unpin + use<B> {
+        let (max_bytes, read_timeout) = (MAX_MESSAGE_BYTES + framing, self.read_timeout);
+        let mut permit = MemoryPermit { in_flight: self.in_flight.clone(), bytes: 0 };
         let mut read = Bytes::new();
         let mut timer = None;
         poll_fn(move |context| {
@@ -79,9 +80,9 @@ impl BodyReader {
                     return Poll::Ready(Err(BodyError::TooLarge));
                 }
                 let Poll::Ready(frame) = Pin::new(&mut body).poll_frame(context) else {
-                    let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.read_timeout)));
+                    let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(read_timeout)));
                     ready!(timer.as_mut().poll(context));
-                    return Poll::Ready(Err(BodyError::TooSlow(self.read_timeout)));
+                    return Poll::Ready(Err(BodyError::TooSlow(read_timeout)));
                 };
                 let Some(frame) = frame else { break };
                 let Ok(piece) = frame.map_err(|_| BodyError::Broken)?.into_data() else { break };
@@ -91,7 +92,7 @@ impl BodyReader {
                 permit.add(piece.len())?;
                 read = join(std::mem::take(&mut read), piece);
             }
-            let permit = MemoryPermit { in_flight: permit.in_flight, bytes: std::mem::take(&mut permit.bytes) };
+            let permit = MemoryPermit { in_flight: permit.in_flight.clone(), bytes: std::mem::take(&mut permit.bytes) };
             Poll::Ready(Ok((std::mem::take(&mut read), permit)))
         })
     }
@@ -107,7 +108,7 @@ fn join(start: Bytes, piece: Bytes) -> Bytes {
     joined.freeze()
 }
 
-impl MemoryPermit<'_> {
+impl MemoryPermit {
     fn add(&mut self, bytes: usize) -> Result<(), BodyError> {
         let total = self.in_flight.get() + bytes;
         if total > MAX_BYTES_IN_FLIGHT {
@@ -119,7 +120,7 @@ impl MemoryPermit<'_> {
     }
 }
 
-impl Drop for MemoryPermit<'_> {
+impl Drop for MemoryPermit {
     fn drop(&mut self) {
         self.in_flight.set(self.in_flight.get() - self.bytes);
     }

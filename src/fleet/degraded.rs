@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::limiter::{Answer, Observer, Request};
+use crate::limiter::{Answer, Observer, Rejection, Request};
 use crate::rules::RuleSet;
 
 /// The share of calls is taken over this many ticks, which are a second apart.
@@ -24,15 +24,19 @@ const KINDS: usize = Degradation::ALL.len();
 #[derive(Clone, Copy)]
 enum Degradation {
     Policy,
+    Shed,
+    Late,
 }
 
 impl Degradation {
-    const ALL: [Degradation; 1] = [Self::Policy];
+    const ALL: [Degradation; 3] = [Self::Policy, Self::Shed, Self::Late];
 
     /// Its short name, and the words that complete "5% of calls are".
     fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::Policy => ("policy", "answered by the failure policy, because Redis fails or answers too late"),
+            Self::Shed => ("shed", "shed without a decision, because the replica is overloaded or has stalled"),
+            Self::Late => ("late", "decided after their callers have stopped waiting"),
         }
     }
 }
@@ -73,20 +77,31 @@ struct CallCounter(Arc<ThreadTotals>);
 
 impl CallCounter {
     #[inline]
-    fn count(&self, degradation: Option<Degradation>) {
+    fn count(&self, degradations: impl IntoIterator<Item = Degradation>) {
         // Only this thread writes, so no locked instruction is needed.
         let increment = |counter: &AtomicU64| counter.store(counter.load(Relaxed) + 1, Relaxed);
         let ThreadTotals(totals) = &*self.0;
         increment(&totals.calls);
-        if let Some(kind) = degradation {
+        for kind in degradations {
             increment(&totals.affected[kind as usize]);
         }
     }
 }
 
 impl Observer for CallCounter {
-    fn decided(&self, _rules: &Arc<RuleSet>, _request: &Request<'_>, answer: &Answer<'_>, _elapsed: Duration) {
-        self.count(answer.buckets.iter().any(|bucket| bucket.failure.is_some()).then_some(Degradation::Policy));
+    fn decided(&self, _rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, elapsed: Duration) {
+        let by_policy = answer.buckets.iter().any(|bucket| bucket.failure.is_some()).then_some(Degradation::Policy);
+        self.count(by_policy.into_iter().chain(request.is_late(elapsed).then_some(Degradation::Late)));
+    }
+
+    fn rejected(&self, cause: Rejection) {
+        if cause == Rejection::Overloaded {
+            self.shed();
+        }
+    }
+
+    fn shed(&self) {
+        self.count([Degradation::Shed]);
     }
 }
 

@@ -50,9 +50,12 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Watches one thread's decisions. It runs on the request path, so it must be quick.
 pub trait Observer {
+    /// `elapsed` counts from the request's arrival.
     fn decided(&self, rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, elapsed: Duration);
 
     fn rejected(&self, _cause: Rejection) {}
+
+    fn shed(&self) {}
 
     fn lease_renewed(&self, _tier: LeaseTier, _elapsed: Duration) {}
 }
@@ -109,6 +112,7 @@ impl Limiter {
         request: &Request<'_>,
     ) -> Result<Answer<'r>, InvalidRequest> {
         let started = Instant::now();
+        let waited = request.arrived.map_or(Duration::ZERO, |arrived| started.into_std() - arrived);
         request.validate().inspect_err(|_| self.reject(Rejection::Invalid))?;
         let (engine, settings) = (&self.engine, &self.engine.settings);
         let domain = rules.domain(request.domain);
@@ -116,9 +120,7 @@ impl Limiter {
         let answer = match domain {
             Some(domain) if mode != Mode::Off => {
                 let (plan, decision) = self.planner.borrow_mut().plan(rules, domain, request, settings);
-                // The last quarter of the caller's time is left for the answer to reach it.
-                let timeout =
-                    request.timeout.map_or(Duration::MAX, |timeout| timeout / 4 * 3).min(settings.store_timeout);
+                let timeout = request.time_for_store(waited).min(settings.store_timeout);
                 if let Some(importer) = &self.dispatcher.importer {
                     let buckets = decision.charges.iter().zip(&plan.metas).map(|(charge, meta)| ReachedBucket {
                         charge,
@@ -136,9 +138,19 @@ impl Limiter {
             }
             _ => Answer::without_limits(domain, mode, request.descriptors.len()),
         };
-        let elapsed = started.elapsed();
+        let elapsed = waited + started.elapsed();
         self.observers.iter().for_each(|observer| observer.decided(rules, request, &answer, elapsed));
         Ok(answer)
+    }
+
+    /// Drops a request whose answer nobody waits for. It returns false for one that tells of what has already happened,
+    /// which must still be decided.
+    pub fn shed(&self, request: &Request<'_>) -> bool {
+        let must_count = self.planner.borrow_mut().counts_regardless(&self.rules(), request, &self.engine.settings);
+        if !must_count {
+            self.observers.iter().for_each(|observer| observer.shed());
+        }
+        !must_count
     }
 
     /// Tells the observers of a request that is not decided.

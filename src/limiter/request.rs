@@ -1,6 +1,6 @@
 //! A request to the limiter, in the form that every front end decodes to.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use opentelemetry::propagation::Extractor;
 
@@ -16,7 +16,9 @@ pub struct Request<'a> {
     pub descriptors: Vec<Descriptor<'a>>,
     /// For descriptors that have no `hits`; 0 means not given.
     pub hits: u32,
-    /// How long the caller will wait for the answer.
+    /// When it reached this process, if it may have waited since.
+    pub arrived: Option<Instant>,
+    /// How long after its arrival the caller will wait for the answer.
     pub timeout: Option<Duration>,
     /// Makes a repeat of an admitted check return the first answer.
     pub request_id: Option<&'a [u8]>,
@@ -99,6 +101,17 @@ impl Rejection {
 }
 
 impl Request<'_> {
+    /// Whether the caller has stopped waiting, this long after the request's arrival.
+    pub fn is_late(&self, elapsed: Duration) -> bool {
+        self.timeout.is_some_and(|timeout| elapsed > timeout)
+    }
+
+    /// How long the store may take, for a request that has already `waited`. A quarter of the time that is left is kept
+    /// for the answer to reach the caller. Hurrying cannot help a request that is late already.
+    pub(super) fn time_for_store(&self, waited: Duration) -> Duration {
+        self.timeout.map_or(Duration::MAX, |timeout| timeout.checked_sub(waited).unwrap_or(timeout) / 4 * 3)
+    }
+
     pub(super) fn validate(&self) -> Result<(), InvalidRequest> {
         if self.domain.is_empty() {
             Err(InvalidRequest::NoDomain)

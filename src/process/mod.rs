@@ -1,4 +1,5 @@
-//! What the whole process shares: the tasks that it cannot do without, and its standard error.
+//! What the whole process shares: the tasks that it cannot do without, its standard error, and its protocol errors.
 
 pub mod essential;
+pub mod protocol_errors;
 pub mod stderr;

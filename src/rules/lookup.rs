@@ -47,6 +47,13 @@ impl<'r> Matches<'r> {
     }
 }
 
+impl Entry<'_> {
+    /// Whether it marks a usage report, if it comes last and no rule matches its key there.
+    pub fn may_mark_report(&self) -> bool {
+        self.key == REPORT_KEY
+    }
+}
+
 impl Domain {
     /// `request_tenant` places the descriptor in a canary when it has no tenant entry of its own.
     pub fn lookup(&self, entries: &[Entry<'_>], request_tenant: Option<&[u8]>) -> Matches<'_> {

@@ -14,6 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::either::Either;
 
 use super::log::ALWAYS;
+use crate::process::protocol_errors::ProtocolError;
 
 const BACKLOG: i32 = 4096;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
@@ -107,7 +108,8 @@ impl Listener {
                 Ok(socket) => match self.permits.clone().try_acquire_owned() {
                     Ok(permit) => serve(AcceptedSocket { socket, permit }),
                     Err(_) => {
-                        self.warn(format!("closing new connections: at most {} may be open", self.max_connections))
+                        let (name, most) = (self.name, self.max_connections);
+                        ProtocolError::TooManyConnections.report(format_args!("on {name}, at most {most} may be open"))
                     }
                 },
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}

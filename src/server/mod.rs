@@ -2,9 +2,9 @@
 
 mod connection;
 mod control;
+pub mod http2;
 mod listener;
 mod log;
-mod non_vectored;
 mod settings;
 mod tls;
 mod worker;

@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use tokio::runtime::LocalRuntime;
@@ -117,12 +116,8 @@ async fn work(
     observers.extend(state.fleet.observers());
     let limiter = Limiter::new(state.engine.clone(), observers, scripts);
     let body_reader = Rc::new(BodyReader::new(settings.server.read_timeout));
-    let grpc = Rc::new(GrpcApi {
-        limiter: limiter.clone(),
-        body_reader: body_reader.clone(),
-        response: settings.response.clone(),
-        standard: state.standard.clone(),
-    });
+    let grpc = GrpcApi::new(limiter.clone(), body_reader.clone(), settings.response.clone(), state.standard.clone());
+    let deciding = essential::spawn_local("the gRPC call loop", grpc.clone().decide_calls());
     let http = Rc::new(HttpApi {
         limiter: limiter.clone(),
         body_reader,
@@ -143,7 +138,16 @@ async fn work(
             Some(_) = connections.join_next() => {}
         }
     }
-    drain(connections, settings.server.shutdown_grace).await;
+    let finishing = async {
+        while connections.join_next().await.is_some() {}
+        // A call is still decided after its connection has closed, since it may report usage.
+        grpc.close();
+        deciding.await
+    };
+    if timeout(settings.server.shutdown_grace, finishing).await.is_err() {
+        tracing::warn!(connections = connections.len(), "closing connections that outlasted SHUTDOWN_GRACE");
+        connections.shutdown().await;
+    }
     limiter.close().await;
 }
 
@@ -156,12 +160,5 @@ async fn serve(assignment: Assignment, state: Arc<ServerState>, grpc: Rc<GrpcApi
         // Boxed, so that a connection holds the state of its own protocol only.
         Protocol::Grpc(handshake) => Box::pin(connection::serve_grpc(stream, handshake, grpc, settings, closing)).await,
         Protocol::Http => connection::serve_http(stream, |request| http.handle(request), settings, closing).await,
-    }
-}
-
-async fn drain(mut connections: JoinSet<()>, grace: Duration) {
-    if timeout(grace, async { while connections.join_next().await.is_some() {} }).await.is_err() {
-        tracing::warn!(connections = connections.len(), "closing connections that outlasted SHUTDOWN_GRACE");
-        connections.shutdown().await;
     }
 }

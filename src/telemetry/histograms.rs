@@ -42,7 +42,7 @@ impl Histograms {
             providers.iter().copied().map(build).collect()
         };
         Histograms {
-            decision: define(DECISION_DURATION, "s", CALL_SECONDS, "Time to decide a call, the store included"),
+            decision: define(DECISION_DURATION, "s", CALL_SECONDS, "Time from a call's arrival to its answer"),
             script: define("tidegate_script_duration_seconds", "s", CALL_SECONDS, "Round trip of a script to Redis"),
             batch: define("tidegate_script_batch_size", "{decision}", BATCH_SIZES, "Decisions in one script"),
             renewal: define("tidegate_lease_renewal_duration_seconds", "s", RENEWAL_SECONDS, "Time to renew a lease"),

@@ -25,6 +25,9 @@ impl Observer for MetricsObserver {
     fn decided(&self, rules: &Arc<RuleSet>, request: &Request<'_>, answer: &Answer<'_>, elapsed: Duration) {
         self.histograms.decided(elapsed);
         let counts = &mut *self.counts.borrow_mut();
+        if request.is_late(elapsed) {
+            counts.replica.late.add(1);
+        }
         let Some(domain) = answer.domain else { return counts.replica.unknown_domain.add(1) };
         counts.use_rules(rules);
         count_request(counts.domain(domain), domain, request, answer);
@@ -46,6 +49,10 @@ impl Observer for MetricsObserver {
 
     fn rejected(&self, cause: Rejection) {
         self.counts.borrow().replica.rejected[cause as usize].add(1);
+    }
+
+    fn shed(&self) {
+        self.counts.borrow().replica.shed.add(1);
     }
 
     fn lease_renewed(&self, tier: LeaseTier, elapsed: Duration) {

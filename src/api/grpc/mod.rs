@@ -1,138 +1,155 @@
-//! The gRPC port: RateLimitService, health and reflection.
+//! The gRPC port. `ShouldRateLimit` is served straight on h2, and health and reflection by tonic.
+//!
+//! Connections put their calls in the thread's `backlog`, and one task decides them all.
 
-mod codec;
+mod backlog;
+mod body;
+mod call;
+mod protocol;
 mod standard;
 
-use std::cell::Cell;
-use std::convert::Infallible;
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
 use std::rc::Rc;
-use std::time::Duration;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName};
-use http_body_util::Full;
-use hyper::body::Incoming;
-use tonic::Status;
-use tonic::body::Body;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use h2::RecvStream;
+use h2::server::SendResponse;
+use http::HeaderMap;
+use tokio::task::{coop, spawn_local, yield_now};
 
 pub use standard::StandardServices;
 
-use super::body::{BodyError, BodyReader};
-use super::trace_headers::TraceHeaders;
-use super::wire::{self, DecodeError, ResponseSettings};
-use crate::limiter::{Limiter, Rejection, Verdict};
+use self::backlog::{Arrival, Backlog};
+use self::body::RequestBody;
+use self::call::Call;
+use super::body::{BodyError, BodyReader, MemoryPermit};
+use super::wire::ResponseSettings;
+use crate::limiter::Limiter;
 
 const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
-static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+/// How long the thread decides calls before it sends their answers and reads newer ones.
+const TURN: Duration = Duration::from_millis(1);
 
 /// One thread's gRPC front end.
 pub struct GrpcApi {
-    pub limiter: Rc<Limiter>,
-    pub body_reader: Rc<BodyReader>,
-    pub response: ResponseSettings,
-    pub standard: StandardServices,
+    limiter: Rc<Limiter>,
+    body_reader: Rc<BodyReader>,
+    response: ResponseSettings,
+    standard: StandardServices,
+    backlog: RefCell<Backlog<Call>>,
+    /// It is set while the task that decides calls is waiting for one.
+    idle_task: Cell<Option<Waker>>,
+    is_closed: Cell<bool>,
 }
 
 impl GrpcApi {
-    pub async fn handle(self: Rc<Self>, request: http::Request<Incoming>) -> Result<http::Response<Body>, Infallible> {
+    pub fn new(
+        limiter: Rc<Limiter>,
+        body_reader: Rc<BodyReader>,
+        response: ResponseSettings,
+        standard: StandardServices,
+    ) -> Rc<GrpcApi> {
+        let (backlog, idle_task, is_closed) = (RefCell::new(Backlog::new()), Cell::new(None), Cell::new(false));
+        Rc::new(GrpcApi { limiter, body_reader, response, standard, backlog, idle_task, is_closed })
+    }
+
+    /// Takes a call from a connection. A rate limit call needs no task, unless its message has yet to arrive.
+    pub fn accept(self: &Rc<Self>, request: http::Request<RecvStream>, respond: SendResponse<Bytes>, at: Instant) {
         if request.uri().path() != SHOULD_RATE_LIMIT {
-            return Ok(Box::pin(self.standard.handle(request)).await);
+            let standard = self.standard.clone();
+            spawn_local(body::send_response(respond, async move { standard.handle(request.map(RequestBody)).await }));
+            return;
         }
-        let (head, body) = request.into_parts();
-        let (frame, _permit) = match self.body_reader.read(body, codec::PREFIX_BYTES).await {
-            Ok(read) => read,
-            Err(error) => {
-                self.limiter.reject(error.into());
-                return Ok(Status::from(error).into_http());
-            }
-        };
-        let request = http::Request::from_parts(head, Full::new(frame));
-        // tonic answers a bad frame itself, without calling the method.
-        let method_called = Cell::new(false);
-        let method = codec::Unary(|call| {
-            method_called.set(true);
-            self.should_rate_limit(call)
-        });
-        let response = codec::server().unary(method, request).await;
-        if !method_called.get() {
-            self.limiter.reject(Rejection::Malformed);
+        let (http::request::Parts { headers, .. }, body) = request.into_parts();
+        let mut reading = self.body_reader.read(RequestBody(body), protocol::PREFIX_BYTES);
+        if let Some(read) = (&mut reading).now_or_never() {
+            return self.enqueue(headers, read, respond, at);
         }
-        Ok(response)
+        let api = self.clone();
+        spawn_local(async move { api.enqueue(headers, reading.await, respond, at) });
     }
 
-    fn should_rate_limit(
+    /// Decides the calls that arrive, until the front end is closed and all are answered.
+    pub async fn decide_calls(self: Rc<Self>) {
+        let mut deciding = FuturesUnordered::new();
+        // A panic fails its own call and no other.
+        let decide = |(arrival, call): (Arrival, Call)| {
+            AssertUnwindSafe(call.decide(&self.limiter, &self.response, arrival)).catch_unwind()
+        };
+        // tokio's budget would stop the polling after 128 replies. A turn is bounded by time instead.
+        coop::unconstrained(async {
+            while poll_fn(|context| self.take_turn(&mut deciding, decide, context)).await {
+                yield_now().await;
+            }
+        })
+        .await;
+    }
+
+    /// Call it once the last connection has closed.
+    pub fn close(&self) {
+        self.is_closed.set(true);
+        self.wake();
+    }
+
+    fn enqueue(
         &self,
-        call: tonic::Request<Bytes>,
-    ) -> impl Future<Output = Result<tonic::Response<Bytes>, Status>> {
-        let (metadata, _, message) = call.into_parts();
-        let headers = metadata.into_headers();
-        async move {
-            let carrier = TraceHeaders(&headers);
-            let mut request = wire::decode(&message).map_err(|error| self.undecodable(error))?;
-            request.timeout = timeout(&headers);
-            request.carrier = Some(&carrier);
-            let rules = self.limiter.rules();
-            let answer = self.limiter.decide(&rules, &request).await.map_err(invalid)?;
-            match answer.verdict {
-                Verdict::Unavailable(fault) => Err(Status::unavailable(fault.to_string())),
-                _ => Ok(tonic::Response::new(wire::encode(&request, &answer, &self.response))),
-            }
+        headers: HeaderMap,
+        read: Result<(Bytes, MemoryPermit), BodyError>,
+        respond: SendResponse<Bytes>,
+        at: Instant,
+    ) {
+        let arrival = Arrival { at, timeout: protocol::timeout(&headers) };
+        if let Some(call) = Call::new(&self.limiter, headers, read, respond) {
+            self.backlog.borrow_mut().push(arrival, call);
+            self.wake();
         }
     }
 
-    fn undecodable(&self, error: DecodeError) -> Status {
-        self.limiter.reject(match error {
-            DecodeError::Malformed => Rejection::Malformed,
-            DecodeError::Invalid(_) => Rejection::Invalid,
-        });
-        invalid(error)
+    fn wake(&self) {
+        if let Some(task) = self.idle_task.take() {
+            task.wake();
+        }
     }
-}
 
-fn invalid(error: impl std::error::Error) -> Status {
-    Status::invalid_argument(error.to_string())
-}
-
-impl From<BodyError> for Status {
-    fn from(error: BodyError) -> Status {
-        let code = match error {
-            BodyError::TooLarge | BodyError::Overloaded => tonic::Code::ResourceExhausted,
-            BodyError::TooSlow(_) => tonic::Code::DeadlineExceeded,
-            BodyError::Broken => tonic::Code::Cancelled,
+    /// Finishes the calls whose store has replied, and starts others for one turn. It resolves to true if calls are
+    /// left over, and to false when no more will come.
+    fn take_turn<F: Future>(
+        &self,
+        deciding: &mut FuturesUnordered<F>,
+        decide: impl Fn((Arrival, Call)) -> F,
+        context: &mut Context<'_>,
+    ) -> Poll<bool> {
+        let mut start = |call: Option<(Arrival, Call)>| {
+            deciding.extend(call.map(&decide));
+            while let Poll::Ready(Some(_)) = deciding.poll_next_unpin(context) {}
         };
-        Status::new(code, error.to_string())
-    }
-}
-
-/// `grpc-timeout` is a count and a letter for its unit. A malformed one is no reason to fail the call.
-fn timeout(headers: &HeaderMap) -> Option<Duration> {
-    let (unit, digits) = headers.get(&GRPC_TIMEOUT)?.as_bytes().split_last()?;
-    let count = u64::from(str::from_utf8(digits).ok()?.parse::<u32>().ok()?);
-    match unit {
-        b'H' => Some(Duration::from_secs(count * 3600)),
-        b'M' => Some(Duration::from_secs(count * 60)),
-        b'S' => Some(Duration::from_secs(count)),
-        b'm' => Some(Duration::from_millis(count)),
-        b'u' => Some(Duration::from_micros(count)),
-        b'n' => Some(Duration::from_nanos(count)),
-        _ => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn grpc_timeout_is_read_in_every_unit() {
-        let read = |text: &str| timeout(&HeaderMap::from_iter([(GRPC_TIMEOUT.clone(), text.parse().unwrap())]));
-        let forms =
-            [("2H", "2h"), ("3M", "3m"), ("99999999S", "99999999s"), ("20m", "20ms"), ("7u", "7us"), ("9n", "9ns")];
-        for (text, expected) in forms {
-            assert_eq!(read(text), Some(humantime::parse_duration(expected).unwrap()), "{text}");
+        start(None);
+        let backlog = &mut *self.backlog.borrow_mut();
+        let began = Instant::now();
+        let mut now = began;
+        while now - began < TURN
+            && let Some((arrival, mut call)) = backlog.pop(now)
+        {
+            let call = if call.is_cancelled() { call.shed(&self.limiter) } else { Some(call) };
+            start(call.map(|call| (arrival, call)));
+            now = Instant::now();
         }
-        for text in ["", "m", "20", "-1m", "1.5S", "20ms", "99999999999999999999H"] {
-            assert_eq!(read(text), None, "{text}");
+        while let Some((arrival, call)) = backlog.pop_expired(now) {
+            start(call.shed(&self.limiter).map(|call| (arrival, call)));
         }
+        if !backlog.is_empty() {
+            return Poll::Ready(true);
+        }
+        if self.is_closed.get() && deciding.is_empty() {
+            return Poll::Ready(false);
+        }
+        self.idle_task.set(Some(context.waker().clone()));
+        Poll::Pending
     }
 }

@@ -4,14 +4,15 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use hyper::body::Incoming;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::server::NamedService;
 use tonic_health::pb::health_server::HealthServer;
 use tower_service::Service;
 
+use super::body::RequestBody;
 use crate::api::health::HealthStatus;
+use crate::process::protocol_errors::ProtocolError;
 
 /// Envoy's `rls.proto` and its imports. `tests/integration/server/reflection.rs` generates it.
 const RLS_DESCRIPTOR_SET: &[u8] = include_bytes!("rls.binpb");
@@ -21,7 +22,7 @@ const MAX_REQUEST_BYTES: usize = 4 << 10;
 
 type ResponseFuture = BoxFuture<'static, Result<http::Response<Body>, Infallible>>;
 /// A service's name, and the function that calls it.
-type Route = (&'static str, Box<dyn Fn(http::Request<Incoming>) -> ResponseFuture + Send + Sync>);
+type Route = (&'static str, Box<dyn Fn(http::Request<RequestBody>) -> ResponseFuture + Send + Sync>);
 
 /// Routes a request to the health or reflection service, by the service name in its path.
 #[derive(Clone)]
@@ -42,9 +43,10 @@ impl StandardServices {
         ])))
     }
 
-    pub(super) async fn handle(&self, request: http::Request<Incoming>) -> http::Response<Body> {
+    pub(super) async fn handle(&self, request: http::Request<RequestBody>) -> http::Response<Body> {
         let service = request.uri().path().split('/').nth(1);
         let Some((_, call)) = self.0.iter().find(|(name, _)| Some(*name) == service) else {
+            ProtocolError::UnknownMethod.report(format_args!("{:.200}", request.uri().path()));
             return Status::unimplemented(format!("the rate limit method is {}", super::SHOULD_RATE_LIMIT)).into_http();
         };
         let Ok(response) = call(request).await;
@@ -55,7 +57,7 @@ impl StandardServices {
 /// tonic's generated servers are always ready, so `poll_ready` is not called.
 fn route<S>(service: S) -> Route
 where
-    S: Service<http::Request<Incoming>, Future = ResponseFuture> + NamedService + Clone + Send + Sync + 'static,
+    S: Service<http::Request<RequestBody>, Future = ResponseFuture> + NamedService + Clone + Send + Sync + 'static,
 {
     (S::NAME, Box::new(move |request| service.clone().call(request)))
 }

@@ -2,7 +2,6 @@
 
 use std::io::Write;
 
-use bytes::Bytes;
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::Code;
 
 use super::fields::{descriptor_status, duration, header_value, integer_value, rate_limit, rate_limit_response};
@@ -10,9 +9,11 @@ use super::writer::Writer;
 use super::{ResponseSettings, UnitPeriod, metadata};
 use crate::limiter::{Answer, Refusal, Request, Status, Verdict, ceil_millis, ceil_seconds};
 
-pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSettings) -> Bytes {
+/// The message follows `prefix` zero bytes, which the caller can fill in without a copy.
+pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSettings, prefix: usize) -> Vec<u8> {
     let refusal = answer.refusal.filter(|refusal| !refusal.shadow);
     let mut out = Writer(Vec::with_capacity(if refusal.is_some() { 400 } else { 48 } + 32 * answer.statuses.len()));
+    out.0.resize(prefix, 0);
     out.number(rate_limit_response::OVERALL_CODE, code(answer.verdict != Verdict::Allowed));
     for status in &answer.statuses {
         out.nested(rate_limit_response::STATUSES, |out| write_status(out, status));
@@ -32,7 +33,7 @@ pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSet
     out.nested(rate_limit_response::DYNAMIC_METADATA, |out| {
         metadata::write(out, request, answer, settings.response_dynamic_metadata)
     });
-    out.0.into()
+    out.0
 }
 
 fn code(over_limit: bool) -> u64 {

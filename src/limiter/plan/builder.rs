@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 
-use super::hits::HitKind;
+use super::hits::{HitKind, is_plain_check};
 use super::ids::{record_key, slot_number};
 use super::quota_groups::QuotaGroups;
 use super::{ChargeMeta, MAX_BUCKETS, Oversized, Plan, StatusCandidate};
@@ -84,6 +84,19 @@ impl Planner {
         let record =
             request.request_id.zip(charges.first()).map(|(id, first)| record_key(rules, request, id, &first.key));
         (plan, Decision { charges, record: record.map(IdempotencyRecord::Store) })
+    }
+
+    /// Whether any charge of the request counts whatever the answer is: a report, a refund, a release, or several hits
+    /// on a `rate_limit`.
+    pub fn counts_regardless(&mut self, rules: &RuleSet, request: &Request<'_>, settings: &LimiterSettings) -> bool {
+        // Planning is most of a call's cost, which a thread that is overloaded cannot spare.
+        if request.descriptors.iter().all(|descriptor| is_plain_check(descriptor, request.hits)) {
+            return false;
+        }
+        rules.domain(request.domain).is_some_and(|domain| {
+            let (_, decision) = self.plan(rules, domain, request, settings);
+            decision.charges.iter().any(|charge| charge.taking == Taking::Always)
+        })
     }
 
     fn arena(&mut self) -> &mut BytesMut {

@@ -2,7 +2,7 @@
 
 use crate::bucket::{Algorithm, MAX_TOKENS, Taking};
 use crate::limiter::Descriptor;
-use crate::rules::{Matches, Rule};
+use crate::rules::{Entry, Matches, Rule};
 
 /// A probe needs one token and takes none.
 const PROBE: (i64, i64, Taking) = (1, 0, Taking::IfAdmitted);
@@ -79,6 +79,12 @@ impl HitKind {
             _ => return None,
         })
     }
+}
+
+/// Whether a descriptor only asks for admission, whatever limits it reaches.
+pub fn is_plain_check(descriptor: &Descriptor<'_>, request_hits: u32) -> bool {
+    let may_mark_report = descriptor.entries.last().is_some_and(Entry::may_mark_report);
+    !descriptor.refund && descriptor.hits.unwrap_or(request_hits.into()) == 0 && !may_mark_report
 }
 
 fn counts_slots(rule: &Rule) -> bool {

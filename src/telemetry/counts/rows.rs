@@ -17,6 +17,8 @@ pub type ByOutcome = [Counter; BucketOutcome::ALL.len()];
 #[derive(Default)]
 pub struct ReplicaCounters {
     pub unknown_domain: Counter,
+    pub shed: Counter,
+    pub late: Counter,
     pub rejected: [Counter; Rejection::ALL.len()],
     /// Indexed by the cause, then by the failure policy that answered.
     pub store_failures: [[Counter; POLICIES.len()]; StoreError::ALL.len()],

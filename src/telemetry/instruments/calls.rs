@@ -6,6 +6,7 @@ use opentelemetry::KeyValue;
 
 use super::{Instrument, Out, counter};
 use crate::limiter::{BucketOutcome, Rejection};
+use crate::process::protocol_errors::ProtocolError;
 use crate::process::stderr;
 use crate::store::StoreError;
 use crate::telemetry::counts::{ByOutcome, Counter, Counts, DomainCounters, MAX_DOMAINS, POLICIES, RowKey, Table};
@@ -30,10 +31,21 @@ pub(super) fn requests() -> Vec<Instrument> {
         counter("unknown_domain_requests", "Calls for a domain that has no rules", |s, out| {
             out.observe(s.counts.replica.sum(|row| &row.unknown_domain), &[]);
         }),
-        counter("invalid_requests", "Calls rejected or shed without a decision", |s, out| {
+        counter("invalid_requests", "Calls rejected without a decision", |s, out| {
             for cause in Rejection::ALL {
                 let total = s.counts.replica.sum(|row| &row.rejected[cause as usize]);
                 out.observe(total, &[KeyValue::new("cause", cause.name())]);
+            }
+        }),
+        counter("shed_requests", "Calls dropped undecided, as they were cancelled or had expired", |s, out| {
+            out.observe(s.counts.replica.sum(|row| &row.shed), &[]);
+        }),
+        counter("late_requests", "Calls decided after their grpc-timeout", |s, out| {
+            out.observe(s.counts.replica.sum(|row| &row.late), &[]);
+        }),
+        counter("protocol_errors", "Calls and connections that failed before any handler saw them", |_, out| {
+            for cause in ProtocolError::ALL {
+                out.observe(cause.total(), &[KeyValue::new("cause", cause.name())]);
             }
         }),
         counter("dropped_log_lines", "Log lines dropped as standard error was not being read", |_, out| {

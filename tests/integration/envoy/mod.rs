@@ -1,6 +1,7 @@
 //! The files in `examples/`, run by real Envoy in front of the built binary and real Redis.
 
 mod budgets;
+mod clusters;
 mod concurrency;
 mod gateway;
 mod istio;

@@ -76,7 +76,7 @@ fn without_tidegate_ordinary_routes_stay_open_up_to_the_emergency_cap_and_login_
     let small_cap = "{max_tokens: 10, tokens_per_fill: 1, fill_interval: 3600s}";
     let envoy = Envoy::example(MAIN_EXAMPLE)
         .replace("{max_tokens: 20000, tokens_per_fill: 20000, fill_interval: 1s}", small_cap);
-    let stack = Stack::start(envoy, shipped_rules());
+    let stack = Stack::start(envoy.expect_failed_calls(), shipped_rules());
     let logins = [(); 20].map(|()| stack.get("initech", "/login").status);
     assert_eq!(logins.iter().filter(|&&status| status == 200).count(), 5);
 

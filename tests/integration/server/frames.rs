@@ -13,11 +13,11 @@ pub const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitServic
 
 pub const DATA: u8 = 0;
 pub const HEADERS: u8 = 1;
-const RST_STREAM: u8 = 3;
+pub const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
 const PING: u8 = 6;
 pub const GOAWAY: u8 = 7;
-const END_STREAM: u8 = 1;
+pub const END_STREAM: u8 = 1;
 const ACK: u8 = 1;
 const END_HEADERS: u8 = 4;
 const CANCEL: u32 = 8;
@@ -50,6 +50,11 @@ pub fn read_until_closed(mut socket: TcpStream) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
+/// A short header in HPACK's plainest form.
+pub fn field(name: &str, value: &str) -> Vec<u8> {
+    [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
+}
+
 impl<S: Read + Write> Link<S> {
     pub fn over(socket: S) -> Self {
         let mut link = Link { socket, queued: b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), next_stream: 1 };
@@ -59,9 +64,13 @@ impl<S: Read + Write> Link<S> {
 
     /// Starts a call, and returns its stream.
     pub fn open(&mut self, path: &str) -> u32 {
-        let headers = [(":method", "POST"), (":scheme", "http"), (":path", path), ("content-type", "application/grpc")];
-        let literal = |text: &str| [&[text.len() as u8], text.as_bytes()].concat();
-        let block = headers.map(|(name, value)| [vec![0], literal(name), literal(value)].concat()).concat();
+        self.open_with(path, &[])
+    }
+
+    /// `fields` is HPACK, and comes after the other pseudo-headers.
+    pub fn open_with(&mut self, path: &str, fields: &[u8]) -> u32 {
+        let pseudo = [(":method", "POST"), (":scheme", "http"), (":path", path)].map(|(name, text)| field(name, text));
+        let block = [&pseudo.concat(), fields, &field("content-type", "application/grpc")].concat();
         let stream = self.next_stream;
         self.next_stream += 2;
         self.queue(HEADERS, END_HEADERS, stream, &block);
@@ -79,7 +88,11 @@ impl<S: Read + Write> Link<S> {
 
     /// Whether one hit for a tenant is allowed; `None` if the connection ends first.
     pub fn check(&mut self, tenant: &str) -> Option<bool> {
-        let stream = self.open(SHOULD_RATE_LIMIT);
+        self.check_with(tenant, &[])
+    }
+
+    pub fn check_with(&mut self, tenant: &str, fields: &[u8]) -> Option<bool> {
+        let stream = self.open_with(SHOULD_RATE_LIMIT, fields);
         self.finish(stream, &Call::new("api", &format!("tenant={tenant}")).request);
         self.reply::<RateLimitResponse>(stream).map(|response| response.overall_code() == Code::Ok)
     }
@@ -103,7 +116,7 @@ impl<S: Read + Write> Link<S> {
         let _ = self.socket.write_all(&std::mem::take(&mut self.queued));
     }
 
-    fn read(&mut self) -> Option<Frame> {
+    pub fn read(&mut self) -> Option<Frame> {
         self.flush();
         let mut head = [0; 9];
         if let Err(error) = self.socket.read_exact(&mut head) {
@@ -120,7 +133,7 @@ impl<S: Read + Write> Link<S> {
         Some(Frame { kind: head[3], stream: u32::from_be_bytes([head[5], head[6], head[7], head[8]]), payload })
     }
 
-    fn queue(&mut self, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
+    pub fn queue(&mut self, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
         let length = (payload.len() as u32).to_be_bytes();
         self.queued.extend([&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat());
     }

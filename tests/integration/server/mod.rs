@@ -1,6 +1,7 @@
 //! The binary as a process and as a server: its command line, settings, ports, bounds and shutdown.
 
 mod answers;
+mod authority;
 mod bounds;
 mod command_line;
 mod environment;
@@ -9,6 +10,8 @@ mod grpc;
 mod json;
 mod lifecycle;
 mod logs;
+mod overload;
+mod protocol_errors;
 mod reflection;
 mod tls;
 

@@ -17,6 +17,7 @@ pub struct EnvoyBuilder {
     config: String,
     clusters: BTreeMap<String, Vec<SocketAddr>>,
     keeps_filter_timeouts: bool,
+    expects_failed_calls: bool,
 }
 
 impl EnvoyBuilder {
@@ -36,7 +37,12 @@ impl EnvoyBuilder {
 
     /// Leaves the rate limit filters' timeouts as the configuration has them. A busy machine will miss some.
     pub fn keep_filter_timeouts(self) -> Self {
-        Self { keeps_filter_timeouts: true, ..self }
+        Self { keeps_filter_timeouts: true, ..self.expect_failed_calls() }
+    }
+
+    /// Without this, a test fails if Envoy has counted a failed rate limit call by the time it is dropped.
+    pub fn expect_failed_calls(self) -> Self {
+        Self { expects_failed_calls: true, ..self }
     }
 
     /// Moves the listeners and the admin port to free ports, lengthens the timeouts that a busy machine
@@ -60,7 +66,7 @@ impl EnvoyBuilder {
         process.wait_until_ready(|| {
             http::try_get(&format!("http://{admin}/ready")).ok().filter(|ready| ready.status == 200)
         });
-        Envoy { process, listeners, admin, _config: file }
+        Envoy { process, listeners, admin, expects_failed_calls: self.expects_failed_calls, _config: file }
     }
 
     fn move_cluster(&self, cluster: &mut Value) {
@@ -89,6 +95,7 @@ pub struct Envoy {
     process: Process,
     listeners: Vec<SocketAddr>,
     admin: SocketAddr,
+    expects_failed_calls: bool,
     _config: NamedTempFile,
 }
 
@@ -101,7 +108,12 @@ impl Envoy {
 
     /// A bootstrap configuration in YAML or JSON. Its listeners need no address.
     pub fn with_config(text: &str) -> EnvoyBuilder {
-        EnvoyBuilder { config: text.to_owned(), clusters: BTreeMap::new(), keeps_filter_timeouts: false }
+        EnvoyBuilder {
+            config: text.to_owned(),
+            clusters: BTreeMap::new(),
+            keeps_filter_timeouts: false,
+            expects_failed_calls: false,
+        }
     }
 
     /// The first listener's address.
@@ -122,6 +134,21 @@ impl Envoy {
     pub fn stat(&self, name: &str) -> u64 {
         let stats = http::get(&format!("http://{}/stats?filter={name}", self.admin)).body;
         stats.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok()).unwrap_or(0)
+    }
+
+    /// The rate limit calls that ended in an error or a timeout, over all filters.
+    pub fn failed_calls(&self) -> u64 {
+        let stats = http::get(&format!("http://{}/stats?filter=ratelimit", self.admin)).body;
+        stats.lines().filter_map(|line| line.split_once(".error: ")?.1.parse::<u64>().ok()).sum()
+    }
+}
+
+/// Envoy lets a request through when its call fails, so a test that expects 200 would not notice.
+impl Drop for Envoy {
+    fn drop(&mut self) {
+        if !self.expects_failed_calls && !std::thread::panicking() && self.process.exit_status().is_none() {
+            assert_eq!(self.failed_calls(), 0, "Envoy counted failed rate limit calls");
+        }
     }
 }
 

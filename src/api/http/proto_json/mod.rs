@@ -28,7 +28,7 @@ pub(super) async fn answer(
     let answer = limiter.decide(&rules, &request).await?;
     let status = status_of(&answer)?;
     // The answer is encoded as protobuf first, so that only `wire::encode` decides what it contains.
-    let message = RateLimitResponse::decode(wire::encode(&request, &answer, settings))
+    let message = RateLimitResponse::decode(&*wire::encode(&request, &answer, settings, 0))
         .map_err(|error| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
     Ok(json(status, &response::to_json(message, &answer.statuses)))
 }
