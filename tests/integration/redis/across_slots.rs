@@ -1,15 +1,13 @@
 //! One script for all slots of a cluster node, through everything that moves or copies its keys.
 
-use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use tidegate::bucket::{Algorithm, Charge, Decision, Limit, Period};
-use tidegate::store::ApplyBy;
 
-use super::harness::{Store, assert_exact, deadline, take, tenant, used};
-use crate::support::{PATIENCE, RedisCluster, eventually};
+use super::harness::{Store, assert_exact, take, tenant};
+use crate::support::{RedisCluster, eventually};
 
 const TENANTS: usize = 96;
 
@@ -34,7 +32,21 @@ fn route(number: usize) -> String {
     format!("{}:route", tenant(number))
 }
 
-/// Two replicas that each charge every tenant's two buckets in a round.
+/// Takes a token that is back within a millisecond, so that the key soon expires.
+fn short_lived(number: usize) -> Decision {
+    let limit = Limit::new(Algorithm::TokenBucket, 1000, Period::Micros(1_000_000), None);
+    let charge = Charge::new(format!("{}:{}", tenant(number), rand::random::<u32>()).as_str().into(), limit, 1);
+    Decision { charges: [charge].into_iter().collect(), record: None }
+}
+
+/// Takes from a tenant's token bucket and from its route's sliding log.
+fn lasting(number: usize, tokens: i64) -> Decision {
+    let mut decision = take(&[&tenant(number), &route(number)], tokens);
+    decision.charges[1].limit = Limit::new(Algorithm::SlidingLog, 10_000, Period::Micros(3_600_000_000), None);
+    decision
+}
+
+/// Two replicas that each charge all of every tenant's buckets in a round.
 struct Load {
     stores: [Store; 2],
     rounds: AtomicI64,
@@ -54,7 +66,7 @@ impl Load {
             for store in &self.stores {
                 scope.spawn(|| {
                     while !stopped.load(Relaxed) {
-                        let round = (0..TENANTS).map(|number| take(&[&tenant(number), &route(number)], 1));
+                        let round = (0..TENANTS).flat_map(|number| [lasting(number, 1), short_lived(number)]);
                         assert_eq!(store.decide_all(round.collect()).into_iter().find_map(Result::err), None);
                         self.rounds.fetch_add(1, Relaxed);
                         thread::sleep(Duration::from_millis(2));
@@ -78,10 +90,10 @@ impl Load {
 
     #[track_caller]
     fn assert_counted_once(&self) {
-        let counts =
-            (0..TENANTS).flat_map(|number| [tenant(number), route(number)]).map(|key| self.stores[0].used(&key));
-        assert_eq!(Vec::from_iter(counts), vec![self.rounds.load(Relaxed); 2 * TENANTS]);
         self.stores.iter().for_each(wait_until_scripts_span_slots);
+        let outcomes = self.stores[0].decide_all((0..TENANTS).map(|number| lasting(number, 0)).collect());
+        let counts = outcomes.into_iter().flat_map(|outcome| outcome.unwrap().readings).map(|reading| reading.used);
+        assert_eq!(Vec::from_iter(counts), vec![self.rounds.load(Relaxed); 2 * TENANTS]);
     }
 }
 
@@ -110,11 +122,13 @@ fn resharding_under_load_loses_and_doubles_no_count() {
         for &slot in slots.iter().filter(|slot| (4000..8192).contains(*slot)).take(8) {
             cluster.begin_migration(slot, 0, 1);
             load.wait_for_rounds();
-            assert_eq!(cluster.migrate_keys(slot, 0, 1, 10), 2);
+            assert!(cluster.migrate_keys(slot, 0, 1, 1000) >= 2);
             load.wait_for_rounds();
             cluster.finish_migration(slot, 0, 1);
         }
         let moved = tenant(slots.iter().position(|&slot| slot < 4000).unwrap());
+        // A slow snapshot makes the migration carry many rounds of writes after it.
+        cluster.nodes[0].command(&["CONFIG", "SET", "rdb-key-save-delay", "2000"]);
         if start_atomic_migration(&cluster) {
             eventually("the slots have moved", || cluster.owner(&moved) == 1);
         }
@@ -140,6 +154,7 @@ fn a_node_that_reloads_its_append_only_file_has_every_count() {
     let load = Load::connect(&cluster);
     load.during(|| {});
     cluster.nodes[0].restart();
+    load.stores.iter().for_each(|store| _ = store.used("key"));
     load.assert_counted_once();
 }
 
@@ -161,14 +176,6 @@ fn short_lived_keys_are_looked_up_as_they_expire() {
     let cluster = RedisCluster::start(1);
     let store = Store::connect(&cluster.url());
     wait_until_scripts_span_slots(&store);
-    let limit = Limit::new(Algorithm::TokenBucket, 1000, Period::Micros(1_000_000), None);
-    store.run(async move |store| {
-        for number in 0..TENANTS {
-            let charges = [Charge::new(route(number).as_str().into(), limit, 1)].into_iter().collect();
-            let answer =
-                store.decide(Rc::new(Decision { charges, record: None }), deadline(PATIENCE, ApplyBy::AnyTime));
-            assert_eq!(used(&answer.await), Ok(1));
-        }
-    });
+    assert!(store.decide_all((0..TENANTS).map(short_lived).collect()).iter().all(Result::is_ok));
     eventually("they are looked up", || store.hit("key").is_ok() && cluster.nodes[0].calls("exists") >= 48);
 }

@@ -109,8 +109,10 @@ fn a_distant_redis_decides_every_call_that_has_time_for_one_round_trip() {
 fn msetex_is_used_if_the_server_has_it_and_the_user_may_run_it() {
     let server = RedisServer::start();
     let has_msetex = server.try_command(&["MSETEX", "1", "key", "", "XX"]).is_ok();
-    server.command(&["ACL", "SETUSER", "old", "on", ">pw", "~*", "+@scripting", "+time", "+mget", "+psetex"]);
-    server.command(&["ACL", "SETUSER", "old", "+setrange", "+pexpire", "+client"]);
+    server.command(&["ACL", "SETUSER", "old", "on", ">pw", "~*", "+@all"]);
+    if has_msetex {
+        server.command(&["ACL", "SETUSER", "old", "-msetex"]);
+    }
     for (first, login, is_used) in [(0, "", has_msetex), (64, "old:pw@", false)] {
         let store = Store::connect(&format!("redis://{login}{}", server.address()));
         let before = server.calls("psetex");

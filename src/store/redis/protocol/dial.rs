@@ -90,9 +90,10 @@ async fn log_in(connection: &Connection, login: &Login, database: u8) -> Result<
         select.await?;
     }
     match ping {
-        Err(failure) if needs_login || failure.has_code("DENIED") || !matches!(failure, RedisError::Reply(_)) => {
-            Err(failure)
+        // A server that is loading, or that cannot save, may still know the topology.
+        Err(failure @ RedisError::Reply(_)) if !needs_login && (failure.is_forbidden() || failure.is_node_wide()) => {
+            Ok(())
         }
-        _ => Ok(()),
+        other => other.map(drop),
     }
 }

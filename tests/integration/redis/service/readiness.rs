@@ -37,9 +37,14 @@ fn each_mistake_in_the_settings_fails_health_checks_and_is_explained() {
 fn an_acl_that_lacks_something_fails_health_checks_until_it_is_granted() {
     let redis = RedisServer::start();
     let builder = service(&format!("redis://tidegate:pw@{}", redis.address())).env("THREADS", "1");
-    for (rule, named) in
-        [("-eval", "eval"), ("-evalsha", "evalsha"), ("-time", "TIME"), ("-psetex", "PSETEX"), ("resetkeys", "key")]
-    {
+    for (rule, named) in [
+        ("-eval", "eval"),
+        ("-evalsha", "evalsha"),
+        ("-time", "TIME"),
+        ("-psetex", "PSETEX"),
+        ("-append", "APPEND"),
+        ("resetkeys", "key"),
+    ] {
         documented_acl_user(&redis, "pw");
         redis.command(&["ACL", "SETUSER", "tidegate", rule]);
         let replica = builder.start();
@@ -47,6 +52,7 @@ fn an_acl_that_lacks_something_fails_health_checks_until_it_is_granted() {
         documented_acl_user(&redis, "pw");
         eventually("the replica is ready", || is_ready(&replica));
     }
+    assert_eq!(redis.keys("*#probe"), [""; 0]);
 }
 
 #[test]
