@@ -1,10 +1,12 @@
 //! Lists the rows of the speed tables, in the order in which each round measures them.
 
-use crate::load::{TENANT, descriptors};
+use crate::load::{TENANT, descriptors, route_descriptors};
 use crate::loadgen::{Api, Distribution, Workload};
-use crate::row::Target::{CpuAtMost, P99AtMost, ThroughputAtLeast};
+use crate::output::with_commas;
+use crate::row::Target::{self, CpuAtMost, P99AtMost, ThroughputAtLeast};
 use crate::row::{Peer, Row, Store, Subject};
 use crate::rules;
+use crate::support::RedisServer;
 
 const STORES: [(&str, Store); 2] = [("Redis", Store::Redis), ("embedded", Store::Embedded)];
 
@@ -32,26 +34,55 @@ fn peer(peer: &Peer, load: &str) -> Row {
     Row::new(format!("{}, {load}", peer.name), Subject::Peer(peer.clone()))
 }
 
+/// Redis 8 and Valkey run the script faster than earlier servers, so more is expected with them.
+fn spread_target() -> Target {
+    let server = RedisServer::start();
+    let major = server.info("redis_version").and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+    ThroughputAtLeast(if major >= Some(8) || server.info("valkey_version").is_some() { 0.72 } else { 0.65 })
+}
+
 pub fn headline(peers: &[Peer]) -> Vec<Row> {
+    let spread = spread_target();
     let mut rows = vec![
         floor(),
-        on(Store::Redis, "Redis, spread").target(ThroughputAtLeast(0.5)),
-        on(Store::Redis, "Redis, spread, rate_limit").rules(rules::rate_limit()).target(ThroughputAtLeast(0.5)),
+        on(Store::Redis, "Redis, spread").target(spread),
+        on(Store::Redis, "Redis, spread, rate_limit").rules(rules::rate_limit()).target(spread),
         refused(on(Store::Redis, "Redis, all refused")).against("Redis, spread"),
-        hot(on(Store::Redis, "Redis, hot tenant")).target(ThroughputAtLeast(0.75)),
+        hot(on(Store::Redis, "Redis, hot tenant")).target(ThroughputAtLeast(1.2)),
         floor(),
-        on(Store::Embedded, "embedded, spread").target(ThroughputAtLeast(0.75)),
+        on(Store::Embedded, "embedded, spread").target(ThroughputAtLeast(1.25)),
         refused(on(Store::Embedded, "embedded, all refused")).against("embedded, spread"),
         Row {
             cores: 2,
             ..on(Store::Embedded, "embedded, two threads").target(CpuAtMost(1.15)).against("embedded, spread")
         },
-        on(Store::Cluster, "Cluster, spread").target(CpuAtMost(5.0)),
+        on(Store::Cluster, "Cluster, spread").target(CpuAtMost(3.5)),
     ];
-    rows.extend(peers.iter().map(|it| peer(it, "spread")));
+    for it in peers {
+        rows.push(peer(it, "spread").against("Redis, spread, rate_limit"));
+        rows.push(peer(it, "hot tenant").against("Redis, hot tenant").load(|workload| {
+            (workload.traffic.domain, workload.traffic.distribution) = ("hot".into(), Distribution::Hot)
+        }));
+    }
     rows.push(open_loop(Row::new("floor, open loop", Subject::Floor)));
     rows.push(open_loop(on(Store::Redis, "Redis, open loop")).target(P99AtMost(4.0)));
+    rows.push(open_loop(on(Store::Cluster, "Cluster, open loop")).target(P99AtMost(4.0)));
+    for (rate, target) in [(1000, None), (5000, Some(CpuAtMost(2.7))), (10_000, None)] {
+        rows.extend(at_rate(rate, target, peers));
+    }
     rows
+}
+
+/// At everyday rates few calls share a system call or a script, so each costs more than at saturation.
+fn at_rate(rate: u64, target: Option<Target>, peers: &[Peer]) -> impl Iterator<Item = Row> {
+    let load = format!("{} a second", with_commas(rate as f64));
+    let mut rows = vec![
+        Row::new(format!("floor, {load}"), Subject::Floor),
+        Row { target, ..on(Store::Redis, format!("Redis, {load}")) },
+        on(Store::Redis, format!("Redis, rate_limit, {load}")).rules(rules::rate_limit()),
+    ];
+    rows.extend(peers.iter().map(|it| peer(it, &load)));
+    rows.into_iter().map(move |row| Row { rate: Some(rate), ..open_loop(row) })
 }
 
 pub fn matrix(peers: &[Peer]) -> Vec<Row> {
@@ -61,18 +92,11 @@ pub fn matrix(peers: &[Peer]) -> Vec<Row> {
     }
     rows.extend(rule_sets());
     rows.extend(stores_and_tenants());
-    rows.extend(peers.iter().map(|it| {
-        peer(it, "hot tenant").load(|workload| {
-            (workload.traffic.domain, workload.traffic.distribution) = ("hot".into(), Distribution::Hot)
-        })
-    }));
     rows.extend(front_ends());
     rows.extend(shapes());
     rows.push(floor());
     rows.push(open_loop(Row::new("floor, open loop", Subject::Floor)));
-    for (name, store) in [("embedded", Store::Embedded), ("Cluster", Store::Cluster)] {
-        rows.push(open_loop(on(store, format!("{name}, open loop"))));
-    }
+    rows.push(open_loop(on(Store::Embedded, "embedded, open loop")));
     rows.extend(peers.iter().map(|it| open_loop(peer(it, "open loop"))));
     rows
 }
@@ -155,12 +179,6 @@ fn front_ends() -> Vec<Row> {
 
 /// Each shape of load has a floor of its own, which pays for the same bytes and sockets.
 fn shapes() -> Vec<Row> {
-    fn route_descriptors(workload: &mut Workload, count: usize) {
-        let route = |route| format!("{TENANT},route=/v{route}/{{route}}");
-        workload.traffic.descriptors = descriptors((0..count).map(route));
-        // This keeps the buckets in flight within a factor of four of the usual number.
-        workload.in_flight = workload.in_flight.min(2048 / count);
-    }
     type Shape = (&'static str, u64, fn(&mut Workload));
     let shapes: [Shape; 7] = [
         ("1 descriptor", 2, |workload| route_descriptors(workload, 1)),

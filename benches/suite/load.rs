@@ -42,6 +42,14 @@ pub fn descriptors(patterns: impl IntoIterator<Item: AsRef<str>>) -> Vec<Descrip
     patterns.into_iter().map(|pattern| pattern.as_ref().parse().expect("a valid pattern")).collect()
 }
 
+/// Gives each call `count` descriptors, which reach one bucket each and share the tenant's.
+pub fn route_descriptors(workload: &mut Workload, count: usize) {
+    let route = |route| format!("{TENANT},route=/v{route}/{{route}}");
+    workload.traffic.descriptors = descriptors((0..count).map(route));
+    // This keeps the buckets in flight within a factor of four of the usual number.
+    workload.in_flight = workload.in_flight.min(2048 / count);
+}
+
 /// Makes the calls go at a fixed rate, however many are unanswered.
 pub fn open_loop(workload: Workload, rate: u64) -> Workload {
     Workload { rate: Some(rate), in_flight: 100_000, ..workload }

@@ -1,4 +1,5 @@
-//! Sends more than the service can take, and measures whether its memory levels off and how soon it recovers.
+//! Sends more than the service can take, and measures what it still answers in time, whether its memory levels off
+//! and how soon it recovers.
 
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use anyhow::ensure;
 
 use crate::loadgen::{self, Report, Workload};
 use crate::machine::peak_bytes;
-use crate::output::{judged, line, megabytes, millis, with_commas};
+use crate::output::{judged, line, median, megabytes, millis, with_commas};
 use crate::scenarios::{ENVOY_TIMEOUT, await_recovery, recovery_cell};
 use crate::service::{STORE_FAILURES, Service};
 use crate::support::RedisServer;
@@ -18,7 +19,60 @@ const OVERLOAD_LENGTH: u32 = 40;
 
 type Measure = fn(&Bench) -> anyhow::Result<Vec<String>>;
 
+/// Each call of the rows that count answers in time has this many descriptors.
+const DESCRIPTORS: usize = 32;
+
 pub fn run(bench: &Bench) {
+    print_answers_in_time(bench);
+    print_endurance(bench);
+}
+
+fn print_answers_in_time(bench: &Bench) {
+    let rows = [("embedded", false), ("Redis", true)].into_iter().flat_map(|(store, on_redis)| {
+        [1.5, 3.0].map(|factor| (format!("{store}, overload of {factor} times capacity"), on_redis, factor))
+    });
+    let wanted = rows.filter(|(name, ..)| bench.wants("headline", name));
+    let columns = ["capacity", "sent/s", "in time/s", "late/s", "shed/s", "by the policy/s", "in time, of capacity"];
+    let lines = wanted.map(|(name, on_redis, factor)| {
+        line(&name, || {
+            let rounds = (0..bench.rounds("headline")).map(|_| answers_in_time(bench, on_redis, factor));
+            let rounds = rounds.collect::<anyhow::Result<Vec<_>>>()?;
+            let rates = (0..6).map(|column| with_commas(median(rounds.iter().map(|rates| rates[column]))));
+            let share = median(rounds.iter().map(|[capacity, _, in_time, ..]| in_time / capacity * 100.0));
+            Ok(rates.chain([judged(format!("{share:.0}%"), "at least 60%", share >= 60.0)]).collect())
+        })
+    });
+    bench.tables.print(
+        &format!("headline: {DESCRIPTORS} descriptors a call, {ENVOY_TIMEOUT:?} timeout"),
+        &columns,
+        lines,
+    );
+}
+
+/// Finds the capacity in a closed loop, and then sends `factor` times that. It returns the table's rates, in order.
+fn answers_in_time(bench: &Bench, on_redis: bool, factor: f64) -> anyhow::Result<[f64; 6]> {
+    let redis = on_redis.then(RedisServer::start);
+    let settings = Vec::from_iter(redis.iter().map(|redis| ("REDIS_URL", redis.url())));
+    let service = Service::start(bench, &rules::ordinary(), &settings)?;
+    let mut workload = load::standard(&service.grpc, bench.options.seconds);
+    load::route_descriptors(&mut workload, DESCRIPTORS);
+    load::run(&workload)?;
+    let capacity = service.run_verified(DESCRIPTORS as u64 + 1, || load::run(&workload))?.0.throughput();
+
+    let duration = workload.duration * 2;
+    let workload = Workload { duration, timeout: ENVOY_TIMEOUT, ..workload };
+    let names = ["tidegate_shed_requests_total", STORE_FAILURES];
+    let before = service.metrics(names);
+    let report = load::run(&load::open_loop(workload, (capacity * factor) as u64))?;
+    let after = service.metrics(names);
+    let [sent, in_time, late] =
+        [report.calls(), report.answered() - report.late, report.late].map(|count| count as f64);
+    let counts = [sent, in_time, late, after[0] - before[0], after[1] - before[1]];
+    let [sent, in_time, late, shed, by_policy] = counts.map(|count| count / duration.as_secs_f64());
+    Ok([capacity, sent, in_time, late, shed, by_policy])
+}
+
+fn print_endurance(bench: &Bench) {
     let rows: [(&str, Measure); 3] = [
         ("three times the capacity", overload),
         ("distinct values, Redis down", |bench| flood(bench, &rules::ordinary(), None)),

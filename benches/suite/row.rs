@@ -65,8 +65,10 @@ pub struct Row {
     /// Whether every call must be refused. Otherwise every call must be allowed.
     pub refused: bool,
     pub leased: bool,
-    /// Whether the calls come at a fixed rate, which is a tenth of the floor's throughput.
+    /// Whether the calls come at a fixed rate.
     pub open_loop: bool,
+    /// That rate, unless it is a tenth of the floor's throughput.
+    pub rate: Option<u64>,
     pub cores: usize,
     pub target: Option<Target>,
     /// The earlier row that the target is a ratio to, if that is not the floor.
@@ -84,6 +86,7 @@ impl Row {
             refused: false,
             leased: false,
             open_loop: false,
+            rate: None,
             cores: 1,
             target: None,
             baseline: None,

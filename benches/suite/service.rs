@@ -15,6 +15,7 @@ pub type Settings = Vec<(&'static str, String)>;
 
 pub const STORE_FAILURES: &str = "tidegate_store_failures_total";
 pub const REDIS_DECISIONS: &str = "tidegate_redis_decisions_total";
+pub const SCRIPT_RUNS: &str = "tidegate_script_batch_size_count";
 pub const MEMORY_BUCKETS: &str = "tidegate_memory_buckets";
 const DECISIONS: &str = "tidegate_decisions_total";
 

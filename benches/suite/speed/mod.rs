@@ -10,7 +10,7 @@ use crate::Bench;
 use crate::output::{Bar, catch_panic, judged, median, megabytes, with_commas};
 use crate::row::{Row, Subject, Target};
 
-const COLUMNS: [&str; 11] = [
+const COLUMNS: [&str; 12] = [
     "calls/s",
     "range",
     "× floor",
@@ -18,6 +18,7 @@ const COLUMNS: [&str; 11] = [
     "Redis µs",
     "load µs",
     "Redis decisions a call",
+    "decisions a script",
     "p50 ms",
     "p99 ms",
     "peak memory",
@@ -129,6 +130,7 @@ fn cells(rows: &[Measured]) -> anyhow::Result<Vec<String>> {
         cell(|sample| sample.redis_micros, |micros| format!("{micros:.2}")),
         cell(|sample| Some(sample.load_micros), |micros| format!("{micros:.2}")),
         cell(|sample| sample.redis_decisions, |share| format!("{share:.4}")),
+        cell(|sample| sample.script_size, |size| format!("{size:.1}")),
         cell(|sample| Some(sample.p50_millis), |millis| format!("{millis:.3}")),
         cell(|sample| Some(sample.p99_millis), |millis| format!("{millis:.3}")),
         cell(|sample| sample.peak_bytes, megabytes),

@@ -22,6 +22,7 @@ pub struct Sample {
     /// This includes Envoy's CPU time when the calls go through it.
     pub load_micros: f64,
     pub redis_decisions: Option<f64>,
+    pub script_size: Option<f64>,
     pub p50_millis: f64,
     pub p99_millis: f64,
     pub peak_bytes: Option<f64>,
@@ -50,7 +51,8 @@ impl<'b> Sampler<'b> {
         let mut workload = load::standard("", self.bench.options.seconds);
         (row.load)(&mut workload);
         if row.open_loop {
-            workload = load::open_loop(workload, (self.floor_throughput.context("the floor failed")? / 10.0) as u64);
+            let tenth_of_floor = self.floor_throughput.map(|throughput| throughput as u64 / 10);
+            workload = load::open_loop(workload, row.rate.or(tenth_of_floor).context("the floor failed")?);
             // A service that falls behind must not be left with a backlog that takes the next row's core.
             workload.in_flight = 4096;
         }
@@ -114,6 +116,8 @@ fn sample(row: &Row, mut workload: Workload, pids: &[u32], tidegate: Option<&Ser
         check_answers(row, &report)?;
         Ok(report)
     };
+    let script_runs = || tidegate.map_or(0.0, |tidegate| tidegate.metrics([service::SCRIPT_RUNS])[0]);
+    let runs_before = script_runs();
     let (report, in_redis) = match tidegate {
         Some(tidegate) => tidegate.run_verified(row.buckets, measure)?,
         None => (measure()?, 0.0),
@@ -126,6 +130,7 @@ fn sample(row: &Row, mut workload: Workload, pids: &[u32], tidegate: Option<&Ser
         redis_micros: spent[1],
         load_micros: spent[2].unwrap_or_default(),
         redis_decisions,
+        script_size: Some(script_runs() - runs_before).filter(|&runs| runs > 0.0).map(|runs| in_redis / runs),
         p50_millis: millis(report.latency(50.0)),
         p99_millis: millis(report.latency(99.0)),
         peak_bytes: service.first().map(|&pid| peak_bytes(pid)).transpose()?,
