@@ -4,50 +4,87 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::{DescriptorStatus, RateLimit};
 use envoy_types::pb::google::protobuf::{self, Struct, value::Kind};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::api::wire::UnitPeriod;
 use crate::limiter::Status;
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct JsonResponse {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dynamic_metadata: Option<Value>,
+    overall_code: &'static str,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    raw_body: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    response_headers_to_add: Vec<JsonHeader>,
+    statuses: Vec<JsonStatus>,
+}
+
+#[derive(Serialize)]
+struct JsonHeader {
+    key: String,
+    value: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct JsonStatus {
+    code: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    current_limit: Option<JsonLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    duration_until_reset: Option<String>,
+    #[serde(skip_serializing_if = "is_zero")]
+    limit_remaining: u32,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct JsonLimit {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    name: String,
+    #[serde(skip_serializing_if = "is_zero")]
+    requests_per_unit: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unit: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unit_multiplier: Option<u64>,
+}
+
 /// `statuses` supplies each limit's `unit_multiplier`, which the generated types lack.
-pub fn to_json(response: RateLimitResponse, statuses: &[Status<'_>]) -> Value {
-    let code = response.overall_code().as_str_name();
+pub fn to_json(response: RateLimitResponse, statuses: &[Status<'_>]) -> JsonResponse {
+    let overall_code = response.overall_code().as_str_name();
     let multipliers = statuses.iter().map(|status| UnitPeriod::of_limit(&status.limit?.1)?.multiplier);
     let headers = response.response_headers_to_add.into_iter();
-    let headers = headers.map(|header| message([("key", header.key.into()), ("value", header.value.into())]));
-    message([
-        ("overallCode", code.into()),
-        ("statuses", response.statuses.into_iter().zip(multipliers).map(status).collect()),
-        ("responseHeadersToAdd", headers.collect()),
-        ("rawBody", BASE64_STANDARD.encode(response.raw_body).into()),
-        ("dynamicMetadata", response.dynamic_metadata.map(structure).into()),
-    ])
+    JsonResponse {
+        dynamic_metadata: response.dynamic_metadata.map(structure),
+        overall_code,
+        raw_body: BASE64_STANDARD.encode(response.raw_body),
+        response_headers_to_add: headers.map(|header| JsonHeader { key: header.key, value: header.value }).collect(),
+        statuses: response.statuses.into_iter().zip(multipliers).map(status).collect(),
+    }
 }
 
-fn status((status, multiplier): (DescriptorStatus, Option<u64>)) -> Value {
-    message([
-        ("code", status.code().as_str_name().into()),
-        ("currentLimit", status.current_limit.map(|current| limit(current, multiplier)).into()),
-        ("limitRemaining", status.limit_remaining.into()),
+fn status((status, multiplier): (DescriptorStatus, Option<u64>)) -> JsonStatus {
+    JsonStatus {
+        code: status.code().as_str_name(),
+        current_limit: status.current_limit.map(|current| limit(current, multiplier)),
         // Resets are whole seconds.
-        ("durationUntilReset", status.duration_until_reset.map(|reset| format!("{}s", reset.seconds)).into()),
-    ])
+        duration_until_reset: status.duration_until_reset.map(|reset| format!("{}s", reset.seconds)),
+        limit_remaining: status.limit_remaining,
+    }
 }
 
-fn limit(limit: RateLimit, multiplier: Option<u64>) -> Value {
+fn limit(limit: RateLimit, unit_multiplier: Option<u64>) -> JsonLimit {
     let unit = (limit.unit != 0).then(|| limit.unit().as_str_name());
-    message([
-        ("name", limit.name.into()),
-        ("requestsPerUnit", limit.requests_per_unit.into()),
-        ("unit", unit.into()),
-        ("unitMultiplier", multiplier.into()),
-    ])
+    JsonLimit { name: limit.name, requests_per_unit: limit.requests_per_unit, unit, unit_multiplier }
 }
 
-fn message<const N: usize>(fields: [(&str, Value); N]) -> Value {
-    let is_default =
-        |value: &Value| value.is_null() || *value == 0 || *value == "" || value.as_array().is_some_and(Vec::is_empty);
-    fields.into_iter().filter(|(_, value)| !is_default(value)).collect()
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 fn structure(structure: Struct) -> Value {
