@@ -59,7 +59,9 @@ fn filter(input: &[u8], read_size: usize, always: bool) -> (Vec<u8>, Step) {
         match filter.step(&mut unread, &mut output) {
             Step::Advanced => {}
             Step::NeedsInput if reads.len() > 0 => unread.extend(reads.next().unwrap()),
-            Step::Finished => return (output.iter().chain(&unread).chain(reads.flatten()).copied().collect(), Step::Finished),
+            Step::Finished => {
+                return (output.iter().chain(&unread).chain(reads.flatten()).copied().collect(), Step::Finished);
+            }
             last => return (output.to_vec(), last),
         }
     }
