@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::future::{FutureExt, LocalBoxFuture};
 
 use super::redis::{PendingDecision, RedisStore};
-use super::{Deadline, Fate, Reply, Store, StoreError};
+use super::{Deadline, Fate, GoCounters, Reply, Store, StoreError};
 use crate::bucket::{Decision, Key};
 
 const DELETE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -29,6 +29,10 @@ impl Store for RedisStore {
     fn delete<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<(), StoreError>> {
         let command = vec![Bytes::from_static(b"DEL"), key.0.clone()];
         self.command(key, command, DELETE_TIMEOUT).map(|reply| reply.map(drop)).boxed_local()
+    }
+
+    fn go_counters(self: Rc<Self>) -> Option<Rc<dyn GoCounters>> {
+        Some(self)
     }
 }
 

@@ -28,3 +28,18 @@ impl StoreError {
         }
     }
 }
+
+/// Why a command other than a decision gave no value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CommandError {
+    #[error("Redis's ACL forbids the command or its key")]
+    Forbidden,
+    #[error(transparent)]
+    Failed(#[from] StoreError),
+}
+
+impl From<CommandError> for StoreError {
+    fn from(error: CommandError) -> StoreError {
+        if let CommandError::Failed(error) = error { error } else { StoreError::ErrorReply }
+    }
+}

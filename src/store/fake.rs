@@ -17,7 +17,7 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::memory::MemoryStore;
-use super::{ApplyBy, CounterError, Deadline, Fate, GoCounters, Reply, Store, StoreError};
+use super::{ApplyBy, CommandError, Deadline, Fate, GoCounters, Reply, Store, StoreError};
 use crate::bucket::{Decision, Key, Outcome};
 use crate::clock::Clock;
 
@@ -149,12 +149,12 @@ impl Store for FakeStore {
 }
 
 impl GoCounters for FakeServer {
-    fn read<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<u64, CounterError>> {
+    fn read<'a>(&'a self, key: &'a Key) -> LocalBoxFuture<'a, Result<u64, CommandError>> {
         self.go_reads.update(|count| count + 1);
         ready(Ok(self.go_counters.borrow().get(key).copied().unwrap_or(0))).boxed_local()
     }
 
-    fn scan(&self) -> LocalBoxStream<'_, Result<Vec<Bytes>, CounterError>> {
+    fn scan(&self) -> LocalBoxStream<'_, Result<Vec<Bytes>, CommandError>> {
         ready(Ok(self.go_counters.borrow().keys().map(|key| key.0.clone()).collect())).into_stream().boxed_local()
     }
 }

@@ -18,8 +18,8 @@ use std::time::Duration;
 
 pub use deadline::{ApplyBy, Deadline};
 pub use embedded::EmbeddedStore;
-pub use error::StoreError;
-pub use go_counters::{CounterError, GoCounters};
+pub use error::{CommandError, StoreError};
+pub use go_counters::GoCounters;
 pub use interface::{Connections, Fate, Reply, Store};
 pub use settings::StoreSettings;
 pub use stores::Stores;

@@ -1,6 +1,7 @@
 //! Drives the built binary, with real Redis, Envoy, Prometheus and Chromium.
 
 mod bench;
+mod carry_over;
 mod decisions;
 mod deploy;
 mod envoy;

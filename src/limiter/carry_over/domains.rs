@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::rules::{Domain, LiveRules};
-use crate::store::{CounterError, GoCounters};
+use crate::store::{CommandError, GoCounters};
 
 /// A step takes the store under a millisecond, so a scan takes a few percent of its time.
 const STEP_PAUSE: Duration = Duration::from_millis(20);
@@ -63,14 +63,14 @@ impl Domains {
         loop {
             let _ = timeout(pause, self.added.notified()).await;
             pause = match self.scan(counters).await {
-                Ok(()) | Err(CounterError::Forbidden) => RESCAN_PAUSE,
-                Err(CounterError::Failed(_)) => RETRY_PAUSE,
+                Ok(()) | Err(CommandError::Forbidden) => RESCAN_PAUSE,
+                Err(CommandError::Failed(_)) => RETRY_PAUSE,
             };
         }
     }
 
     /// Ends the imports of each domain that has no counter. It stops early once every domain has been seen to have one.
-    async fn scan(&self, counters: &dyn GoCounters) -> Result<(), CounterError> {
+    async fn scan(&self, counters: &dyn GoCounters) -> Result<(), CommandError> {
         let known = self.prefixes.load_full();
         let mut unseen: HashMap<&[u8], &str> =
             known.iter().filter_map(|(domain, prefix)| Some((prefix.as_ref()?.as_bytes(), domain.as_str()))).collect();

@@ -21,7 +21,7 @@ use self::domains::Domains;
 use super::tasks::background_deadline;
 use crate::bucket::{Algorithm, Charge, Decision, Key, Limit, Role, Taking};
 use crate::rules::{Domain, Entry, LiveRules, Rule};
-use crate::store::{ApplyBy, CounterError, Deadline, EmbeddedStore, GoCounters, Store};
+use crate::store::{ApplyBy, CommandError, Deadline, EmbeddedStore, GoCounters, Store};
 
 /// The Go service may go on serving for this many microseconds while a rollout replaces it.
 const ROLLOUT: i64 = 30 * 60 * 1_000_000;
@@ -133,14 +133,14 @@ impl Importer {
         Some(spawn_local(async move {
             match this.import(&counter, &charge, end).await {
                 Ok(()) => this.shared.checked.insert(id),
-                Err(CounterError::Forbidden) => this.shared.domains.end_as_forbidden(&domain),
-                Err(CounterError::Failed(_)) => {}
+                Err(CommandError::Forbidden) => this.shared.domains.end_as_forbidden(&domain),
+                Err(CommandError::Failed(_)) => {}
             }
             this.in_flight.update(|count| count - 1);
         }))
     }
 
-    async fn import(&self, counter: &Key, bucket: &Charge, window_end: i64) -> Result<(), CounterError> {
+    async fn import(&self, counter: &Key, bucket: &Charge, window_end: i64) -> Result<(), CommandError> {
         let hits = self.counters.read(counter).await?.min(bucket.limit.capacity()) as i64;
         if hits > 0 {
             // The Go service counts refused hits too, so no more than what is left is taken.
@@ -149,7 +149,7 @@ impl Importer {
             let apply_by = ApplyBy::StoreTime(window_end - 1);
             let reply =
                 self.store.decide(decision, Deadline { wait_until: background_deadline().into_std(), apply_by });
-            reply.await.map_err(CounterError::Failed)?;
+            reply.await?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! sends batches of them to the Lua `script` over a `protocol` connection. `health` sums up what the threads see, and
 //! `settings` says where Redis is. Imports run one way: `routing`, `node`, `health`, `protocol`, `script`, `settings`.
 
+mod go_counters;
 mod health;
 mod node;
 mod protocol;
@@ -21,11 +22,11 @@ use self::health::HealthRegistry;
 pub use self::health::NodeReport;
 pub use self::node::PendingDecision;
 use self::node::ThreadContext;
-pub use self::protocol::{CommandError, Value};
+pub use self::protocol::Value;
 use self::routing::Router;
 use self::settings::Deployment;
 pub use self::settings::RedisSettings;
-use super::{Deadline, ScriptObserver, StoreError};
+use super::{CommandError, Deadline, ScriptObserver, StoreError};
 use crate::bucket::{Decision, Key};
 
 /// A Redis deployment and the health of its nodes, shared by all threads. It is cheap to clone.

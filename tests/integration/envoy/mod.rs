@@ -5,7 +5,6 @@ mod clusters;
 mod concurrency;
 mod gateway;
 mod istio;
-mod kubernetes;
 mod marks;
 mod outage;
 mod production;

@@ -3,8 +3,8 @@
 use std::fs;
 
 use tidegate::bucket::Key;
+use tidegate::store::CommandError;
 use tidegate::store::StoreError;
-use tidegate::store::redis::CommandError;
 
 use super::harness::{Store, assert_exact, tenant};
 use crate::support::{PATIENCE, RedisCluster, RedisServer, repo_path};

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use crate::store::StoreError;
 use crate::store::redis::script::NOT_LOCAL;
 use crate::store::redis::settings::Address;
+use crate::store::{CommandError, StoreError};
 
 /// Error replies that any write to the node would get.
 const NODE_WIDE: [&str; 9] =
@@ -29,24 +29,9 @@ pub enum RedisError {
     Reply(String),
 }
 
-/// Why an ordinary command gave no value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum CommandError {
-    #[error("Redis's ACL forbids the command or its key")]
-    Forbidden,
-    #[error(transparent)]
-    Failed(#[from] StoreError),
-}
-
 impl From<RedisError> for CommandError {
     fn from(failure: RedisError) -> CommandError {
         if failure.is_forbidden() { CommandError::Forbidden } else { failure.store_error().into() }
-    }
-}
-
-impl From<CommandError> for StoreError {
-    fn from(error: CommandError) -> StoreError {
-        if let CommandError::Failed(error) = error { error } else { StoreError::ErrorReply }
     }
 }
 

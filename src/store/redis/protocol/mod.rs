@@ -13,7 +13,7 @@ mod topology;
 pub use clock::{ClockSample, RedisClock};
 pub use connection::{Connection, with_timeout};
 pub use dial::{connect, connect_to_sentinel};
-pub use error::{CommandError, Redirect, RedisError};
+pub use error::{Redirect, RedisError};
 pub use handshake::{
     Handshake, PROXY_PROBES, SCRIPT_DIGEST, ServerKind, allows_scripts_across_slots, info_field, probe_keys,
     time_micros,

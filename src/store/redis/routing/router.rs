@@ -13,9 +13,9 @@ use super::routes::Routes;
 use crate::bucket::{Decision, Key};
 use crate::process::essential;
 use crate::store::redis::node::{Job, Node, NodeOwner, PendingDecision, Queue, ThreadContext, start_node};
-use crate::store::redis::protocol::{Command, CommandError, Redirect, RedisError, ServerKind, Topology, Value};
+use crate::store::redis::protocol::{Command, Redirect, RedisError, ServerKind, Topology, Value};
 use crate::store::redis::settings::{Address, Deployment, RedisType, UNKNOWN_HOST};
-use crate::store::{Deadline, StoreError};
+use crate::store::{CommandError, Deadline, StoreError};
 
 const SLOTS: usize = 16_384;
 /// This covers a few seconds of a slot's migration, and bounds the retries of decisions that have no deadline.
