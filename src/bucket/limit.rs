@@ -141,22 +141,6 @@ impl Limit {
         Limit { allows_debt: true, stamp: stamp(self.shape, self.capacity, true), ..self }
     }
 
-    /// One of `parts` equal shares of this limit. Its capacity is raised to `need` if the whole limit could admit that.
-    pub fn share(&self, parts: u32, need: i64) -> Limit {
-        let parts = u64::from(parts);
-        let capacity = (self.capacity / parts).max((need.max(1) as u64).min(self.capacity));
-        let (count, period) = match self.shape {
-            // A small count would lose too much to rounding, so the period grows instead.
-            Shape::Refill { .. } if self.count < 1000 * parts => {
-                (self.count, Period::Micros(self.period.micros().saturating_mul(parts).min(EXACT as u64 / 2)))
-            }
-            Shape::Refill { .. } => (self.count / parts, self.period),
-            _ => (capacity, self.period),
-        };
-        // The capacity varies with `need`; without debt a cheap request would erase what a costly one used.
-        Limit::new(self.algorithm, count, period, Some(capacity)).with_debt()
-    }
-
     pub fn algorithm(&self) -> Algorithm {
         self.algorithm
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::state::LONGEST_MICROS;
-use super::{Algorithm, Charge, Limit, Reading, Shape};
+use super::{Charge, Limit, Reading, Shape};
 
 impl Reading {
     /// Whole tokens left.
@@ -22,33 +22,12 @@ impl Reading {
         }
     }
 
-    /// How long the bucket will stay empty. `None` if it holds a token now, or if the wait is unknown.
-    pub fn until_not_empty(&self, charge: &Charge, now: i64) -> Option<Duration> {
-        let most = charge.limit.capacity() as i64 - 1;
-        match charge.limit.shape() {
-            _ if self.used <= most || most < 0 => None,
-            // A concurrency slot can be released at any time, so no wait is certain.
-            Shape::Log { .. } if charge.limit.algorithm() == Algorithm::Concurrent => None,
-            Shape::Log { .. } => self.wait(charge, now),
-            shape => Some(self.until_used_falls_to(most, shape, now)),
-        }
-    }
-
     /// How long until the bucket is full again. For a fixed window it is the window's end, used or not.
     pub fn until_full(&self, limit: &Limit, now: i64) -> Duration {
         match limit.shape() {
             shape @ Shape::Window { .. } => self.until_used_falls_to(0, shape, now),
             _ if self.used <= 0 => Duration::ZERO,
             shape => self.until_used_falls_to(0, shape, now),
-        }
-    }
-
-    /// The time at which the usage that this reading counts moves to another window, if it ever does.
-    pub fn window_end(&self, limit: &Limit, now: i64) -> Option<i64> {
-        match limit.shape() {
-            Shape::Window { .. } => Some(self.wait_basis[0]),
-            Shape::Sliding { micros, .. } => Some(now - now % micros + micros),
-            _ => None,
         }
     }
 

@@ -135,10 +135,10 @@ struct Placeholder {
 }
 
 impl KeySpace {
-    pub fn new(prefix: &str, cache_key_prefix: &str, domain: &str, tenant_key: &str) -> KeySpace {
+    pub fn new(cache_key_prefix: &str, domain: &str, tenant_key: &str) -> KeySpace {
         let go_prefix = format!("{cache_key_prefix}{domain}_");
         let domain = percent_encode(domain.as_bytes(), IN_PART).to_string();
-        KeySpace { prefix: prefix.into(), domain, tenant_key: tenant_key.into(), go_prefix }
+        KeySpace { prefix: prefix(cache_key_prefix), domain, tenant_key: tenant_key.into(), go_prefix }
     }
 
     pub fn template(&self, segments: &[Segment<'_>], limit: &str) -> Template {

@@ -73,7 +73,7 @@ impl RuleSet {
     ) -> Result<RuleSet, LoadError> {
         validate::domains(&mut configs, capabilities, &mut findings);
         let key_prefix = key::prefix(&settings.cache_key_prefix);
-        let mut domains = compile::domains(configs, settings, &key_prefix, &mut findings);
+        let mut domains = compile::domains(configs, settings, &mut findings);
         let warnings = findings.finish()?;
         let mut rule_count = 0;
         for (index, domain) in domains.iter_mut().enumerate() {

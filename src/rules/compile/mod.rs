@@ -20,12 +20,7 @@ use super::{Domain, Rule, RuleSettings};
 use crate::bucket::{Algorithm, Limit, Period};
 
 /// The domains, sorted by name and not yet numbered. They are usable only if `findings` has no error.
-pub(super) fn domains(
-    files: Vec<DomainConfig>,
-    settings: &RuleSettings,
-    key_prefix: &str,
-    findings: &mut Findings,
-) -> Vec<Domain> {
+pub(super) fn domains(files: Vec<DomainConfig>, settings: &RuleSettings, findings: &mut Findings) -> Vec<Domain> {
     let mut by_name: BTreeMap<String, Vec<DomainConfig>> = BTreeMap::new();
     let mut repeats = Vec::new();
     for file in files {
@@ -46,13 +41,12 @@ pub(super) fn domains(
     }
     let mut regexes = RegexCache::default();
     let groups = by_name.into_values().chain(repeats);
-    groups.map(|files| domain(files, settings, key_prefix, &mut regexes, findings)).collect()
+    groups.map(|files| domain(files, settings, &mut regexes, findings)).collect()
 }
 
 fn domain(
     files: Vec<DomainConfig>,
     settings: &RuleSettings,
-    key_prefix: &str,
     regexes: &mut RegexCache,
     findings: &mut Findings,
 ) -> Domain {
@@ -72,7 +66,7 @@ fn domain(
         collect_redacted(&file.descriptors, &mut redacted);
     }
 
-    let keys = KeySpace::new(key_prefix, &settings.cache_key_prefix, &name, &tenant_key);
+    let keys = KeySpace::new(&settings.cache_key_prefix, &name, &tenant_key);
     let builder =
         TreeBuilder { keys: &keys, redacted: &redacted, calendar_month, regexes, findings, nodes: Vec::new() };
     let (mut nodes, children) = builder.build(files);

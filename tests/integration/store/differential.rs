@@ -97,7 +97,7 @@ fn on_calendar_windows_around_every_month_end_of_two_centuries() {
         let mut now = START;
         for _ in 0..if months == 1 { 900 } else { 75 } {
             let first = twins.charge(&charge, now);
-            let end = first.window_end(&charge.limit, now).unwrap();
+            let end = first.wait_basis[0];
             assert!(first.had_room && !twins.charge(&charge, end - 1).had_room);
             now = end;
         }
