@@ -74,6 +74,15 @@ impl Planner {
                 return (Plan::oversized(domain, count, Oversized { rule, descriptor }), Decision::default());
             }
         }
+        let mut weight = 0;
+        let is_past_bound = |charge: &Charge| {
+            weight += charge.weight_with_release();
+            weight > MAX_BUCKETS
+        };
+        if let Some(at) = builder.charges.iter().position(is_past_bound) {
+            let ChargeMeta { rule, descriptor, .. } = builder.plan.metas[at];
+            return (Plan::oversized(domain, count, Oversized { rule, descriptor }), Decision::default());
+        }
         let PlanBuilder { mut charges, plan, quota_groups, .. } = builder;
         if quota_groups.one_always_has_room() {
             charges

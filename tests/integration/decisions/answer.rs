@@ -165,6 +165,17 @@ fn a_request_past_the_bound_on_buckets_is_refused_and_spends_nothing() {
 }
 
 #[test]
+fn a_request_that_would_fill_many_logs_is_refused_and_spends_nothing() {
+    let rules = "{domain: api, descriptors: [{key: log, limits: [{rate: 10000/day, algorithm: sliding_log}]}]}";
+    let of_values = |count| (1..count).fold(call("log=0"), |call, value| call.and(&format!("log={value}")));
+    on_both_stores(rules, |grpc| {
+        assert_eq!(grpc.send(&of_values(10).request_hits(10_000)).problem()["reason"], "too_many_buckets");
+        assert_eq!(left(grpc, "log=0"), 10_000);
+        assert!(grpc.send(&of_values(9).request_hits(10_000)).allowed());
+    });
+}
+
+#[test]
 fn the_header_and_the_body_can_each_be_left_to_envoy() {
     let parts = |grpc: &Grpc| {
         grpc.send(&call("address=a"));
