@@ -6,6 +6,7 @@ mod load;
 #[path = "../../loadgen/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "only the binary uses its command and runs its unit tests")]
 mod loadgen;
+mod logs;
 mod machine;
 mod memory;
 mod observers;
@@ -41,7 +42,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --")]
 struct Options {
-    /// Suites (headline, matrix, memory, faults, regions), or parts of row names written as SUITE/ROW
+    /// Suites (headline, matrix, memory, logs, faults, regions), or parts of row names written as SUITE/ROW
     #[arg(default_value = "headline")]
     filters: Vec<String>,
 
@@ -114,7 +115,7 @@ impl Bench {
     }
 }
 
-const SUITES: [&str; 5] = ["headline", "matrix", "memory", "faults", "regions"];
+const SUITES: [&str; 6] = ["headline", "matrix", "memory", "logs", "faults", "regions"];
 
 fn main() -> anyhow::Result<ExitCode> {
     let options = Options::parse();
@@ -137,6 +138,7 @@ fn main() -> anyhow::Result<ExitCode> {
     replay::run(&bench);
     snapshots::run(&bench);
     memory::run(&bench);
+    logs::run(&bench);
     scenarios::run(&bench, "faults", scenarios::catalog::faults());
     quotas::run(&bench);
     overload::run(&bench);
