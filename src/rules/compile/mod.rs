@@ -57,6 +57,7 @@ fn domain(
     let route_key = domain_setting(&files, "route_key", |file| file.route_key.clone(), findings);
     let mode = domain_setting(&files, "mode", |file| file.mode, findings);
     let on_failure = domain_setting(&files, "on_failure", |file| file.on_failure, findings);
+    warnings::review_merged_files(&files, findings);
     let version = files.iter().filter_map(|file| file.version).max();
     let mut digest = SipHasher13::new();
     digest.write(&[u8::from(calendar_month)]);
@@ -109,7 +110,7 @@ fn domain_setting<T: PartialEq>(
     let (first, first_origin) = given.next()?;
     for (_, origin) in given.filter(|(other, _)| *other != first) {
         let message = format!("`{key}` differs from that of the same domain at {first_origin}");
-        findings.error(origin.clone(), message, "it holds for the whole domain, so set it in one file");
+        findings.error(origin.clone(), message, "it holds for the whole domain, so give it one value");
     }
     Some(first)
 }

@@ -1,9 +1,11 @@
 //! Looks for rules that load, but probably do not do what their author meant.
 
+mod merged;
 mod unmarked;
 
 use std::collections::{HashMap, HashSet};
 
+pub use self::merged::review_merged_files;
 use self::unmarked::{CatchAllReview, PathLimits};
 use crate::rules::Rule;
 use crate::rules::canary::Enforcement;

@@ -1,0 +1,29 @@
+//! Warns where one of a domain's merged files has a setting that also governs the rules of another.
+
+use crate::rules::Mode;
+use crate::rules::finding::Findings;
+use crate::rules::model::{Descriptor, DomainConfig};
+
+pub fn review_merged_files(files: &[DomainConfig], findings: &mut Findings) {
+    let mode = files.iter().find_map(|file| Some((file.mode.filter(|&mode| mode != Mode::Enforce)?, &file.origin)));
+    let policy = files.iter().find_map(|file| Some((file.on_failure?, &file.origin)));
+    for file in files.iter().filter(|file| !file.descriptors.is_empty()) {
+        let mut warn = |setting: String, origin, remedy| {
+            let message = format!("`{setting}` at {origin} governs this file's rules too, as they share a domain");
+            let hint = format!("if that is meant, repeat `{setting}` here; if not, {remedy} instead");
+            findings.warn(file.origin.clone(), message, hint);
+        };
+        if let Some((mode, origin)) = mode.filter(|_| file.mode.is_none()) {
+            warn(format!("mode: {mode}"), origin, "put `shadow_mode` on that file's limits");
+        }
+        let inherits_policy = file.on_failure.is_none() && file.descriptors.iter().any(has_limit_without_policy);
+        if let Some((policy, origin)) = policy.filter(|_| inherits_policy) {
+            warn(format!("on_failure: {policy}"), origin, "put `on_failure` on that file's top nodes");
+        }
+    }
+}
+
+fn has_limit_without_policy(node: &Descriptor) -> bool {
+    let has_limit = node.rate_limit.is_some() || node.limits.as_ref().is_some_and(|limits| !limits.is_empty());
+    node.on_failure.is_none() && (has_limit || node.descriptors.iter().any(has_limit_without_policy))
+}
