@@ -26,7 +26,9 @@ pub const VARIABLES: &[(&str, Effect)] = &[
     (
         "RUNTIME_ROOT RUNTIME_SUBDIRECTORY RUNTIME_APPDIRECTORY RUNTIME_WATCH_ROOT MERGE_DOMAIN_CONFIG \
          CACHE_KEY_PREFIX USE_CALENDAR_MONTH_RATE_LIMIT SHADOW_MODE QUOTA_MODE RESPONSE_DYNAMIC_METADATA \
-         LIMIT_RESPONSE_HEADERS_ENABLED LIMIT_LIMIT_HEADER LIMIT_REMAINING_HEADER LIMIT_RESET_HEADER",
+         LIMIT_RESPONSE_HEADERS_ENABLED LIMIT_LIMIT_HEADER LIMIT_REMAINING_HEADER LIMIT_RESET_HEADER \
+         LIMIT_PER_UNIT_HEADERS_ENABLED LIMIT_REQUEST_HEADERS_ENABLED LIMIT_REQUEST_LIMIT_HEADER \
+         LIMIT_REQUEST_REMAINING_HEADER LIMIT_REQUEST_RESET_HEADER",
         Effect::Honoured,
     ),
     (
@@ -85,10 +87,6 @@ pub const VARIABLES: &[(&str, Effect)] = &[
     ("LOCAL_CACHE_SIZE_IN_BYTES", Effect::Ignored("calls for a hot bucket share one script run, and need no cache")),
     ("EXPIRATION_JITTER_MAX_SECONDS", Effect::Ignored("a key expires when its bucket is full again")),
     ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", Effect::Ignored("a refused request of one hit spends nothing already")),
-    (
-        "LIMIT_PER_UNIT_HEADERS_ENABLED LIMIT_REQUEST_*",
-        Effect::Ignored("the only limit headers are those of LIMIT_RESPONSE_HEADERS_ENABLED"),
-    ),
     ("SANITIZE_DESCRIPTOR_METRIC_DOTS", Effect::Ignored("metric names are those of the default mapping")),
 ];
 

@@ -10,7 +10,8 @@ messages! {
     // envoy/service/ratelimit/v3/rls.proto
     rate_limit_request { DOMAIN = 1, DESCRIPTORS = 2, HITS_ADDEND = 3 }
     rate_limit_response {
-        OVERALL_CODE = 1, STATUSES = 2, RESPONSE_HEADERS_TO_ADD = 3, RAW_BODY = 5, DYNAMIC_METADATA = 6
+        OVERALL_CODE = 1, STATUSES = 2, RESPONSE_HEADERS_TO_ADD = 3, REQUEST_HEADERS_TO_ADD = 4, RAW_BODY = 5,
+        DYNAMIC_METADATA = 6
     }
     descriptor_status { CODE = 1, CURRENT_LIMIT = 2, LIMIT_REMAINING = 3, DURATION_UNTIL_RESET = 4 }
     rate_limit { REQUESTS_PER_UNIT = 1, UNIT = 2, NAME = 3, UNIT_MULTIPLIER = 4 }

@@ -4,6 +4,7 @@
 //! fails. So requests are read as borrowed bytes, on prost's primitives. Tests compare both with envoy-types.
 
 mod fields;
+mod headers;
 mod metadata;
 mod request;
 mod response;

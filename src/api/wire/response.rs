@@ -1,12 +1,10 @@
 //! Encodes a `RateLimitResponse`.
 
-use std::io::Write;
-
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::Code;
 
-use super::fields::{descriptor_status, duration, header_value, integer_value, rate_limit, rate_limit_response};
+use super::fields::{descriptor_status, duration, integer_value, rate_limit, rate_limit_response};
 use super::writer::Writer;
-use super::{ResponseSettings, UnitPeriod, metadata};
+use super::{ResponseSettings, UnitPeriod, headers, metadata};
 use crate::limiter::{Answer, Refusal, Request, Status, Verdict, ceil_millis, ceil_seconds};
 
 /// The message follows `prefix` zero bytes, which the caller can fill in without a copy.
@@ -18,17 +16,10 @@ pub fn encode(request: &Request<'_>, answer: &Answer<'_>, settings: &ResponseSet
     for status in &answer.statuses {
         out.nested(rate_limit_response::STATUSES, |out| write_status(out, status));
     }
-    if settings.limit_response_headers_enabled {
-        write_limit_headers(&mut out, &answer.statuses, settings);
-    }
-    if let Some(refusal) = refusal {
-        if let Some(wait) = refusal.retry_after.filter(|_| settings.retry_after_header) {
-            write_header(&mut out, "retry-after", ceil_seconds(wait));
-        }
-        // The body gets no content-type header. An Envoy that does not enforce would append it to the backend's own.
-        if settings.refusal_body {
-            out.nested(rate_limit_response::RAW_BODY, |out| write_problem(out, &refusal));
-        }
+    headers::write(&mut out, &answer.statuses, refusal, settings);
+    // The body gets no content-type header. An Envoy that does not enforce would append it to the backend's own.
+    if let Some(refusal) = refusal.filter(|_| settings.refusal_body) {
+        out.nested(rate_limit_response::RAW_BODY, |out| write_problem(out, &refusal));
     }
     out.nested(rate_limit_response::DYNAMIC_METADATA, |out| {
         metadata::write(out, request, answer, settings.response_dynamic_metadata)
@@ -67,25 +58,6 @@ fn write_status(out: &mut Writer, status: &Status<'_>) {
             out.number(duration::SECONDS, ceil_seconds(status.reset))
         });
     }
-}
-
-/// The headers describe the last over-limit status that is not in quota mode. If there is none, they describe the first
-/// status with the fewest tokens left.
-fn write_limit_headers(out: &mut Writer, statuses: &[Status<'_>], settings: &ResponseSettings) {
-    let limited = || statuses.iter().filter_map(|status| Some((status, status.limit?.1)));
-    let refusing = limited().rfind(|(status, _)| status.over_limit && status.quota_group.is_none());
-    if let Some((status, limit)) = refusing.or_else(|| limited().min_by_key(|(status, _)| status.remaining)) {
-        write_header(out, &settings.limit_limit_header, limit.count());
-        write_header(out, &settings.limit_remaining_header, status.remaining);
-        write_header(out, &settings.limit_reset_header, ceil_seconds(status.reset));
-    }
-}
-
-fn write_header(out: &mut Writer, name: &str, value: impl std::fmt::Display) {
-    out.nested(rate_limit_response::RESPONSE_HEADERS_TO_ADD, |out| {
-        out.text(header_value::KEY, name);
-        out.nested(header_value::VALUE, |out| write!(out.0, "{value}").expect("a Vec takes every write"));
-    });
 }
 
 fn write_problem(out: &mut Writer, refusal: &Refusal<'_>) {

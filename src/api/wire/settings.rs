@@ -34,6 +34,29 @@ pub struct ResponseSettings {
           default_value = "RateLimit-Reset")]
     pub limit_reset_header: String,
 
+    /// Add headers with the limit and what remains of it for each unit, such as RateLimit-Remaining-Hours
+    #[arg(long, env = "LIMIT_PER_UNIT_HEADERS_ENABLED", bool_default = false)]
+    pub limit_per_unit_headers_enabled: bool,
+
+    /// Add the limit, what remains and the reset to the request that Envoy sends upstream
+    #[arg(long, env = "LIMIT_REQUEST_HEADERS_ENABLED", bool_default = false)]
+    pub limit_request_headers_enabled: bool,
+
+    /// The name of the upstream's header with the limit
+    #[arg(long, env = "LIMIT_REQUEST_LIMIT_HEADER", value_name = "NAME", value_parser = header_name,
+          default_value = "RateLimit-Limit")]
+    pub limit_request_limit_header: String,
+
+    /// The name of the upstream's header with what remains
+    #[arg(long, env = "LIMIT_REQUEST_REMAINING_HEADER", value_name = "NAME", value_parser = header_name,
+          default_value = "RateLimit-Remaining")]
+    pub limit_request_remaining_header: String,
+
+    /// The name of the upstream's header with the seconds until the reset
+    #[arg(long, env = "LIMIT_REQUEST_RESET_HEADER", value_name = "NAME", value_parser = header_name,
+          default_value = "RateLimit-Reset")]
+    pub limit_request_reset_header: String,
+
     /// Add the request's descriptors and the matched rules' `metadata` to the dynamic metadata
     #[arg(long, env = "RESPONSE_DYNAMIC_METADATA", bool_default = false)]
     pub response_dynamic_metadata: bool,

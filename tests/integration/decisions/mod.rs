@@ -6,6 +6,7 @@ mod answer;
 mod charging;
 mod costs;
 mod edits;
+mod headers;
 mod json;
 mod keys;
 mod marks;

@@ -68,6 +68,18 @@ fn hits_addend_works_where_the_descriptors_are_defined() {
 }
 
 #[test]
+fn the_upstream_gets_the_limit_headers_after_any_that_the_client_sent() {
+    let every_value = "left %CEL(request.headers['ratelimit-remaining'])%";
+    let envoy = Envoy::example(MAIN_EXAMPLE).replace("%REQ(x-tenant-id)%", every_value);
+    let tidegate = Tidegate::with_rules(RULES).env("LIMIT_REQUEST_HEADERS_ENABLED", "true");
+    let stack = Stack::start(envoy, tidegate);
+    assert_eq!(stack.get("acme", "/").header("ratelimit-remaining"), None);
+    stack.envoy.wait_for_log("\"left 9\"");
+    stack.envoy.get("/", &[("x-tenant-id", "acme"), ("ratelimit-remaining", "777")]);
+    stack.envoy.wait_for_log("\"left 777,8\"");
+}
+
+#[test]
 fn a_masked_address_matches_a_cidr_rule() {
     let tenant = "request_headers: {header_name: x-tenant-id, descriptor_key: tenant}";
     let envoy = Envoy::example(MAIN_EXAMPLE).replace(tenant, "masked_remote_address: {v4_prefix_mask_len: 24}");

@@ -1,6 +1,7 @@
 //! A `RateLimitResponse` as JSON: camelCase names, and no field that has its default value.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use envoy_types::pb::envoy::config::core::v3::HeaderValue;
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitResponse;
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::{DescriptorStatus, RateLimit};
 use envoy_types::pb::google::protobuf::{self, Struct, value::Kind};
@@ -18,6 +19,8 @@ pub struct JsonResponse {
     overall_code: &'static str,
     #[serde(skip_serializing_if = "String::is_empty")]
     raw_body: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    request_headers_to_add: Vec<JsonHeader>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     response_headers_to_add: Vec<JsonHeader>,
     statuses: Vec<JsonStatus>,
@@ -58,12 +61,13 @@ struct JsonLimit {
 pub fn to_json(response: RateLimitResponse, statuses: &[Status<'_>]) -> JsonResponse {
     let overall_code = response.overall_code().as_str_name();
     let multipliers = statuses.iter().map(|status| UnitPeriod::of_limit(&status.limit?.1)?.multiplier);
-    let headers = response.response_headers_to_add.into_iter();
+    let header = |header: HeaderValue| JsonHeader { key: header.key, value: header.value };
     JsonResponse {
         dynamic_metadata: response.dynamic_metadata.map(structure),
         overall_code,
         raw_body: BASE64_STANDARD.encode(response.raw_body),
-        response_headers_to_add: headers.map(|header| JsonHeader { key: header.key, value: header.value }).collect(),
+        request_headers_to_add: response.request_headers_to_add.into_iter().map(header).collect(),
+        response_headers_to_add: response.response_headers_to_add.into_iter().map(header).collect(),
         statuses: response.statuses.into_iter().zip(multipliers).map(status).collect(),
     }
 }
