@@ -28,14 +28,20 @@ const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The status page's files. They hold no data, so they are served without a token.
-const ASSETS: [(&str, &str, &str); 6] = [
+const ASSETS: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
-    ("/main.js", "text/javascript; charset=utf-8", include_str!("page/main.js")),
-    ("/views.js", "text/javascript; charset=utf-8", include_str!("page/views.js")),
-    ("/draw.js", "text/javascript; charset=utf-8", include_str!("page/draw.js")),
+    ("/descriptor.js", SCRIPT, include_str!("page/descriptor.js")),
+    ("/draw.js", SCRIPT, include_str!("page/draw.js")),
+    ("/feed.js", SCRIPT, include_str!("page/feed.js")),
+    ("/lookup.js", SCRIPT, include_str!("page/lookup.js")),
+    ("/main.js", SCRIPT, include_str!("page/main.js")),
+    ("/rules.js", SCRIPT, include_str!("page/rules.js")),
+    ("/status.js", SCRIPT, include_str!("page/status.js")),
+    ("/traffic.js", SCRIPT, include_str!("page/traffic.js")),
 ];
+const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
@@ -84,7 +90,7 @@ impl Admin {
             // Charts for envoyproxy/ratelimit probe this path at the pod's address.
             return if is_read && head.uri.path() == "/" { Ok(text(StatusCode::OK, "")) } else { Err(refusal) };
         }
-        let asset = ASSETS.into_iter().find(|(path, ..)| *path == head.uri.path());
+        let asset = ASSETS.iter().copied().find(|(path, ..)| *path == head.uri.path());
         if let Some((_, content_type, content)) = asset.filter(|_| is_read) {
             return Ok(respond(StatusCode::OK, content_type, content));
         }

@@ -83,6 +83,20 @@ impl Browser {
         self.post(&format!("{}/value", self.element(selector)), json!({ "text": text }));
     }
 
+    /// Replaces a field's text, and presses Enter.
+    pub fn enter(&self, selector: &str, text: &str) {
+        self.post(&format!("{}/clear", self.element(selector)), json!({}));
+        self.type_in(selector, &format!("{text}\u{e007}"));
+    }
+
+    pub fn back(&self) {
+        self.post("back", json!({}));
+    }
+
+    pub fn count(&self, selector: &str) -> u64 {
+        self.evaluate(&format!("document.querySelectorAll({}).length", json!(selector))).as_u64().unwrap()
+    }
+
     /// What the console has logged as errors since the last call, breaches of the content security policy included.
     pub fn errors(&self) -> Value {
         self.post("se/log", json!({"type": "browser"}))
@@ -111,6 +125,11 @@ impl Browser {
 
 impl Drop for Browser {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            let read = json!({"script": "return document.body.innerText", "args": []}).to_string();
+            let page = http::try_request("POST", &format!("{}/execute/sync", self.session), &[], read);
+            eprintln!("---- the page ----\n{}", page.map(|it| it.body.replace("\\n", "\n")).unwrap_or_default());
+        }
         let _ = http::try_request("DELETE", &self.session, &[], "");
     }
 }

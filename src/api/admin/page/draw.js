@@ -1,6 +1,19 @@
 // Builds elements and charts, and formats numbers. Text enters the page only as text nodes and attributes.
 
-/** @typedef {Node | string} Child */
+/**
+ * @typedef {Node | string} Child
+ * @typedef {[label: string, className?: string]} Column
+ */
+
+/** How many rows a list shows until it is expanded. */
+const SHORT_ROWS = 6;
+
+/**
+ * Spells out control characters, and the marks that would turn the direction of the text around them.
+ * @param {string} text
+ */
+export const visible = (text) =>
+  text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 /**
  * @param {string} tag
@@ -9,9 +22,68 @@
  */
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
+  if (className) node.className = className;
+  node.append(...children.map((child) => (typeof child === "string" ? visible(child) : child)));
   return node;
+}
+
+/**
+ * Gives `parent` these children, and touches only what differs. That keeps the selection, the focus and a click that
+ * has begun. Nodes may be copied instead of moved, so they must have no listeners.
+ * @param {Element} parent
+ * @param {Child[]} children
+ */
+export function update(parent, children) {
+  const wanted = children.map((child) => (typeof child === "string" ? new Text(visible(child)) : child));
+  const present = [...parent.childNodes];
+  present.slice(wanted.length).forEach((node) => node.remove());
+  for (const [index, next] of wanted.entries()) {
+    const node = present[index];
+    if (!node) {
+      parent.append(next);
+    } else if (node instanceof Element && next instanceof Element && node.tagName === next.tagName) {
+      for (const name of node.getAttributeNames()) if (!next.hasAttribute(name)) node.removeAttribute(name);
+      for (const { name, value } of next.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+      update(node, [...next.childNodes]);
+    } else if (!node.isEqualNode(next)) {
+      node.replaceWith(next);
+    }
+  }
+}
+
+/** @type {(tone: string, text: string) => HTMLElement} */
+export const badge = (tone, text) => element("span", `badge ${tone}`, text);
+/** @type {(tone: string, ...children: Child[]) => HTMLElement} */
+export const banner = (tone, ...children) => element("div", `banner ${tone}`, ...children);
+/** @type {(text: string) => HTMLElement} */
+export const note = (text) => element("p", "note", text);
+/** @type {(title: string, detail: string) => HTMLElement} */
+export const heading = (title, detail) => element("h2", "", title, element("small", "", detail));
+/** @type {(name: Child, detail: string) => HTMLElement} */
+export const withDetail = (name, detail) => element("div", "", name, element("small", "", detail));
+
+/**
+ * A button that the page's one click listener recognizes by its data attribute.
+ * @type {(label: string, action: "page" | "expand", value: string) => HTMLElement}
+ */
+export function button(label, action, value) {
+  const node = element("button", "", label);
+  node.dataset[action] = value;
+  return node;
+}
+
+/**
+ * Draws a list's first rows, or all of them once it is expanded, and a button that switches between the two.
+ * @template T
+ * @param {Context} context
+ * @param {string} name
+ * @param {T[]} rows
+ * @param {(shown: T[]) => HTMLElement[]} draw
+ */
+export function shortened(context, name, rows, draw) {
+  if (rows.length <= SHORT_ROWS) return draw(rows);
+  if (context.expanded.has(name)) return [...draw(rows), button("Show fewer", "expand", name)];
+  return [...draw(rows.slice(0, SHORT_ROWS)), button(`Show all ${rows.length}`, "expand", name)];
 }
 
 /**
@@ -27,7 +99,7 @@ function svgElement(tag, attributes, ...children) {
 }
 
 /**
- * @param {[label: string, className?: string][]} columns
+ * @param {Column[]} columns
  * @param {Child[][]} rows
  */
 export function table(columns, rows) {
@@ -58,13 +130,24 @@ export function formatAge(seconds) {
 }
 
 /**
+ * In UTC, as logs and windows are. The date is left out if it is today's.
+ * @param {number} millis Since the Unix epoch.
+ */
+export function formatTime(millis) {
+  const time = new Date(Math.round(millis / 1000) * 1000);
+  if (Number.isNaN(time.getTime())) return "a far date";
+  const [date, clock] = time.toISOString().split(/[T.]/);
+  return `${new Date().toISOString().startsWith(`${date}T`) ? "" : `${date} `}${clock} UTC`;
+}
+
+/**
  * Draws a line chart whose scale starts at zero. A series that is all zeros is left out.
- * @param {[className: string, values: number[]][]} lines
+ * @param {Record<string, number[]>} lines By class name.
  * @param {string} label
  */
 export function plot(lines, label) {
-  const peak = Math.max(...lines.flatMap(([, values]) => values));
-  const drawn = lines
+  const peak = Math.max(...Object.values(lines).flat());
+  const drawn = Object.entries(lines)
     .filter(([, values]) => values.some((value) => value > 0))
     .map(([className, values]) => {
       const points = values.map((value, index) => `${index / (values.length - 1)},${1 - value / peak}`).join(" ");
@@ -76,17 +159,11 @@ export function plot(lines, label) {
 }
 
 /**
- * Draws a stacked horizontal bar, in which `whole` is the full width.
- * @param {[className: string, value: number][]} parts
- * @param {number} whole
+ * Draws a horizontal bar.
+ * @param {string} tone
+ * @param {number} share From 0 to 1.
  */
-export function bar(parts, whole) {
-  let start = 0;
-  const drawn = parts.map(([className, value]) => {
-    const width = (100 * value) / whole;
-    const part = svgElement("rect", { class: className, x: `${start}%`, width: `${width}%`, height: "100%" });
-    start += width;
-    return part;
-  });
-  return svgElement("svg", { "aria-hidden": "true" }, ...drawn);
+export function bar(tone, share) {
+  const filled = svgElement("rect", { class: tone, width: `${100 * share}%`, height: "100%" });
+  return svgElement("svg", { class: "bar", "aria-hidden": "true" }, filled);
 }

@@ -1,133 +1,226 @@
-// Polls the admin API and redraws the page. The domain is in the URL's fragment, so that a link can name it.
+// Follows the address, polls for what it names, and draws the page. The address is in the URL's fragment.
 
-import { badge, banner, statusViews, trafficViews } from "./views.js";
+import { address, parseDescriptor } from "./descriptor.js";
+import { badge, banner, element, formatAge, update } from "./draw.js";
+import { Feed, HttpError, request } from "./feed.js";
+import { lookupView } from "./lookup.js";
+import { rulesView } from "./rules.js";
+import { healthBadge, statusViews } from "./status.js";
+import { trafficViews } from "./traffic.js";
 
-const POLL_INTERVAL_MS = 1500;
-const TIMEOUT_MS = 15000;
-const ROWS = "6";
+const STALE_AFTER_MS = 5000;
+/** The traffic report may wait this long for a silent replica. */
+const FANOUT_MS = 3000;
+const MAX_ROWS = 200;
 
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+/** @param {string} id */
+const field = (id) => /** @type {HTMLInputElement} */ (byId(id));
 const domainSelect = /** @type {HTMLSelectElement} */ (byId("domain"));
-const tokenField = /** @type {HTMLInputElement} */ (byId("token"));
+const route = () => new URLSearchParams(location.hash.slice(1));
 
-class HttpError extends Error {
-  /**
-   * @param {number} status
-   * @param {string} message
-   */
-  constructor(status, message) {
-    super(message);
-    this.status = status;
-  }
+/** @type {Feed<StatusReport>} */
+const status = new Feed(draw);
+/** @type {Feed<{digest: string, tenantKey: string, byId: Map<string, Rule>}>} */
+const rules = new Feed(draw);
+/** @type {Feed<TopReport>} */
+const top = new Feed(draw);
+/** @type {Feed<BucketsReport>} */
+const lookup = new Feed(draw);
+/** @type {string[]} The loaded domains, as last reported. */
+let loaded = [];
+/** @type {Set<string>} */
+const expanded = new Set();
+let needsToken = false;
+
+/** @type {(path: string, query: Record<string, string>) => string} */
+const withQuery = (path, query) => `${path}?${new URLSearchParams(query)}`;
+
+/**
+ * Asks about the wanted domain, or about another if it is not loaded, since the report lists the choices.
+ * @param {string | null} wanted
+ * @param {AbortSignal} signal
+ */
+async function loadStatus(wanted, signal) {
+  const domain = wanted !== null && (!loaded.length || loaded.includes(wanted)) ? wanted : loaded[0];
+  /** @type {StatusReport} */
+  const report = await request(withQuery("status", domain === undefined ? {} : { domain }), signal).catch((error) => {
+    if (error instanceof HttpError && error.status === 400) return request("status", signal);
+    throw error;
+  });
+  loaded = report.loaded;
+  return report;
 }
 
-/** @param {Record<string, (Node | string)[]>} parts */
-function show(parts) {
-  const selection = getSelection();
-  for (const [id, children] of Object.entries(parts)) {
-    // Replacing a section would clear the user's text selection in it.
-    const selected = selection && !selection.isCollapsed && byId(id).contains(selection.anchorNode);
-    if (!selected) byId(id).replaceChildren(...children);
-  }
+/** @param {DomainStatus | undefined} domain */
+function followDomain(domain) {
+  const query = { domain: domain?.name ?? "" };
+  top.follow(domain?.name, (signal) => request(withQuery("top", { ...query, limit: `${MAX_ROWS}`, rules: "active" }), signal));
+  // The rules can be many, so they are fetched again only when their digest changes.
+  rules.follow(domain?.name, async (signal, previous) => {
+    if (previous && previous.digest === ownReplica(shownDomain())?.digest) return previous;
+    /** @type {RulesReport} */
+    const report = await request(withQuery("rules", query), signal);
+    const byId = new Map(report.rules.map((rule) => [rule.id, rule]));
+    return { digest: report.digest, tenantKey: report.tenant_key, byId };
+  });
 }
 
 /**
- * @param {string} path
- * @param {Record<string, string>} query
- * @param {AbortSignal} signal
- * @returns {Promise<unknown>}
+ * Returns the entries that are being looked up, or what is wrong with them.
+ * @param {Context | undefined} context
  */
-async function get(path, query, signal) {
-  const token = sessionStorage.getItem("token");
-  const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
-    headers: token ? { authorization: `Bearer ${token}` } : {},
-    signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
-  });
-  if (!response.ok) throw new HttpError(response.status, `it answered ${response.status}`);
-  return response.json();
-}
-
-/** @param {AbortSignal} signal */
-async function refresh(signal) {
-  const wanted = new URLSearchParams(location.hash.slice(1)).get("domain") ?? domainSelect.value;
-  const answer = await get("status", wanted ? { domain: wanted } : {}, signal);
-  const status = /** @type {import("./views.js").Status} */ (answer);
-  const [domain] = status.domains;
-  if (!domain) return showNoRules(status.reload_error);
-
-  // Replace the options only when they change, since that closes an open dropdown.
-  if (String([...domainSelect.options].map((option) => option.value)) !== String(status.loaded)) {
-    domainSelect.replaceChildren(...status.loaded.map((name) => new Option(name, name)));
+function followLookup(context) {
+  const text = route().get("lookup")?.trim();
+  /** @type {[string, string][] | Error | undefined} */
+  let entries;
+  try {
+    entries = context && text ? parseDescriptor(text, context.tenantKey) : undefined;
+  } catch (error) {
+    entries = /** @type {Error} */ (error);
   }
-  if (domainSelect.value !== domain.name) domainSelect.value = domain.name;
-  document.title = `${domain.name} · tidegate`;
-  domainSelect.hidden = byId("main").hidden = false;
-  byId("login").hidden = true;
-  show({ ...statusViews(status, domain), offline: [] });
-
-  const top = await get("top", { domain: domain.name, limit: ROWS }, signal);
-  show(trafficViews(/** @type {import("./views.js").Top} */ (top)));
+  const pairs = Array.isArray(entries) ? entries.map(([key, value]) => ({ key, value })) : undefined;
+  const body = pairs && { domain: context?.domain, entries: pairs };
+  lookup.follow(JSON.stringify(body), (signal) => request("inspect", signal, body));
+  return entries;
 }
 
-/** @param {?string} cause */
-function showNoRules(cause) {
-  domainSelect.hidden = byId("main").hidden = byId("login").hidden = true;
-  domainSelect.replaceChildren();
-  const tone = cause ? "refused" : "shadow";
-  const offline = [banner(tone, `This replica has no rules, so it limits nothing. ${cause ?? ""}`)];
-  show({ health: [badge(tone, "no rules")], offline });
+function shownDomain() {
+  const name = route().get("domain") ?? loaded[0];
+  return status.report?.domains.find((domain) => domain.name === name);
+}
+
+/** @param {DomainStatus | undefined} domain */
+const ownReplica = (domain) => domain?.replicas.find((replica) => replica.id === status.report?.replica);
+
+function draw() {
+  if (status.error instanceof HttpError && status.error.status === 401) askForToken();
+  const wanted = route().get("domain");
+  status.follow(needsToken ? undefined : (wanted ?? loaded[0] ?? ""), (signal) => loadStatus(wanted, signal));
+  const domain = shownDomain();
+  followDomain(domain);
+  /** @type {Context | undefined} */
+  const context = domain && rules.report && {
+    domain: domain.name,
+    mode: ownReplica(domain)?.mode ?? "enforce",
+    tenantKey: rules.report.tenantKey,
+    rules: rules.report.byId,
+    expanded,
+  };
+  const entries = followLookup(context);
+
+  byId("login").hidden = !needsToken;
+  byId("main").hidden = !context;
+  byId("lookup-form").hidden = !domain;
+  drawHeader(domain, wanted);
+  if (!context || !domain || !status.report) return;
+  show({
+    ...statusViews(context, status.report, domain),
+    ...(top.report
+      ? trafficViews(context, top.report, domain)
+      : { summary: [], refused: [], hottest: [], shadow: [], unmatched: [] }),
+    lookup: entries ? lookupView(context, entries, lookup, top.report) : [],
+    rules: rulesView(context, top.report, route().get("search") ?? "", Number.parseInt(route().get("page") ?? "") || 1),
+  });
+}
+
+/** @param {Record<string, import("./draw.js").Child[]>} parts */
+function show(parts) {
+  for (const [id, children] of Object.entries(parts)) update(byId(id), children);
+}
+
+/**
+ * @param {DomainStatus | undefined} domain
+ * @param {string | null} wanted
+ */
+function drawHeader(domain, wanted) {
+  domainSelect.hidden = needsToken || !loaded.length;
+  // Touching the options closes an open dropdown, so they are replaced only when they change.
+  if (JSON.stringify([...domainSelect.options].map((option) => option.value)) !== JSON.stringify(loaded)) {
+    domainSelect.replaceChildren(...loaded.map((name) => new Option(name, name)));
+  }
+  const name = wanted ?? loaded[0] ?? "";
+  if (domainSelect.value !== name) domainSelect.value = name;
+  document.title = domain ? `${domain.name} · tidegate` : "tidegate";
+
+  const { report } = status;
+  const error = status.error ?? top.error ?? rules.error;
+  const age = Date.now() - Math.min(status.time, top.time);
+  const isLate = Date.now() - status.time > STALE_AFTER_MS || (domain && age > STALE_AFTER_MS + FANOUT_MS);
+  const isStale = !needsToken && Boolean(error || isLate);
+  byId("main").classList.toggle("stale", isStale);
+  if (isStale) {
+    const figures = domain ? ` The figures below are ${formatAge(Math.round(age / 1000))} old.` : "";
+    const notice = banner("refused", `No news from the replica${error ? `: ${error.message}` : ""}.${figures}`);
+    show({ health: [badge("refused", error ? "offline" : "stale")], notices: [notice] });
+  } else if (report && !domain && !loaded.includes(name)) {
+    const text = loaded.length ? ["No rules have the domain ", element("code", "", name), ". Choose one above."] : ["No rules are loaded."];
+    show({ health: [], notices: [banner("shadow", ...text), ...report.problems.map((problem) => banner("shadow", problem))] });
+  } else {
+    show({ health: report ? [healthBadge(report, domain)] : [], notices: [] });
+  }
 }
 
 function askForToken() {
-  const wrong = sessionStorage.getItem("token") !== null;
+  needsToken = true;
+  const isWrong = sessionStorage.getItem("token") !== null;
   sessionStorage.removeItem("token");
-  domainSelect.hidden = byId("main").hidden = true;
+  show({ "token-error": isWrong ? ["That token is wrong."] : [] });
+  byId("token").setAttribute("aria-invalid", String(isWrong));
   byId("login").hidden = false;
-  show({ health: wrong ? [badge("refused", "wrong token")] : [], offline: [] });
-  tokenField.focus();
+  byId("token").focus();
 }
 
-let polling = new AbortController();
+/**
+ * Changes the address without a new entry in the history.
+ * @param {Record<string, string>} changes
+ */
+function amendAddress(changes) {
+  const parts = Object.entries({ ...Object.fromEntries(route()), ...changes }).filter(([, value]) => value);
+  history.replaceState(null, "", `#${new URLSearchParams(parts)}`);
+  draw();
+}
 
-async function poll() {
-  polling.abort();
-  polling = new AbortController();
-  const { signal } = polling;
-  while (!signal.aborted && !document.hidden) {
-    try {
-      await refresh(signal);
-    } catch (error) {
-      if (signal.aborted) return;
-      const status = error instanceof HttpError ? error.status : 0;
-      if (status === 401) return askForToken();
-      if (status === 400) {
-        // The domain in the URL is not loaded, so go back to the first one.
-        history.replaceState(null, "", location.pathname);
-        domainSelect.replaceChildren();
-      } else {
-        const cause = error instanceof Error ? error.message : String(error);
-        const offline = [banner("refused", `No news from the replica: ${cause}.`)];
-        show({ health: [badge("refused", "offline")], offline });
-      }
-    }
-    await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
+function followAddress() {
+  const [lookupField, text] = [field("lookup-field"), route().get("lookup") ?? ""];
+  lookupField.value = text;
+  field("search").value = route().get("search") ?? "";
+  if (text) scrollTo(0, 0);
+  draw();
+  // A link from a rule leaves values open, so the cursor goes to the first of them.
+  const open = text.search(/=(\s|$)/) + 1;
+  if (open) {
+    lookupField.focus();
+    lookupField.setSelectionRange(open, open);
   }
 }
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   // Tokens are printable ASCII. Any other character would make `fetch` throw.
-  sessionStorage.setItem("token", tokenField.value.trim().replace(/[^ -~]/g, "?"));
-  tokenField.value = "";
-  void poll();
+  sessionStorage.setItem("token", field("token").value.trim().replace(/[^ -~]/g, "?"));
+  field("token").value = "";
+  needsToken = false;
+  draw();
+});
+byId("lookup-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  location.hash = address(domainSelect.value, { lookup: field("lookup-field").value.trim() });
+});
+byId("search").addEventListener("input", () => amendAddress({ search: field("search").value, page: "" }));
+byId("main").addEventListener("click", ({ target }) => {
+  const { page, expand } = target instanceof HTMLButtonElement ? target.dataset : {};
+  if (page) amendAddress({ page });
+  if (expand) {
+    if (!expanded.delete(expand)) expanded.add(expand);
+    draw();
+  }
 });
 domainSelect.addEventListener("change", () => {
-  location.hash = new URLSearchParams({ domain: domainSelect.value }).toString();
+  location.hash = address(domainSelect.value);
 });
-addEventListener("hashchange", () => {
-  show({ summary: [], rules: [], hottest: [], refused: [], shadow: [] });
-  void poll();
-});
-document.addEventListener("visibilitychange", () => void poll());
-void poll();
+addEventListener("hashchange", followAddress);
+// A replica that hangs sends no error, so the figures' age is checked by the clock.
+setInterval(() => drawHeader(shownDomain(), route().get("domain")), 500);
+followAddress();

@@ -1,0 +1,60 @@
+//! The status page, in Chromium.
+
+mod access;
+mod health;
+mod lookup;
+mod traffic;
+
+use super::browser::Browser;
+use super::*;
+use crate::support::Call;
+
+const MARKUP: &str = "<script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">";
+const RULES: &str = "
+domain: api
+version: 7
+descriptors:
+  - key: tenant
+    limits: [{rate: 100/day, name: daily}]
+    descriptors:
+      - {key: route, value: /login, on_failure: deny, limits: [{rate: 5/day, algorithm: sliding_log}]}
+      - {key: route, value: '/orders/:id', cost: 5, limits: [{rate: 10/day}]}
+  - key: search
+    shadow_mode: true
+    limits: [{rate: 1/day}]
+  - {key: api_key, redact: true, limits: [{rate: 1/day}]}
+---
+domain: web
+descriptors:
+  - key: visitor
+    limits: [{rate: 9/s}]
+";
+
+fn login(tenant: &str) -> Call {
+    Call::new("api", "").entry("tenant", tenant).entry("route", "/login")
+}
+
+/// The visible text of an element, on one line.
+fn words(browser: &Browser, selector: &str) -> String {
+    browser.text(selector).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[track_caller]
+fn wait_for_words(browser: &Browser, selector: &str, text: &str) {
+    eventually(&format!("{selector} shows {text:?}"), || words(browser, selector).contains(text));
+}
+
+/// Checks the page as it is, in a wide light window and a narrow dark one, and saves a screenshot of each.
+fn check_appearance(browser: &Browser, name: &str) {
+    let mut backgrounds = Vec::new();
+    for (width, scheme) in [(360, "dark"), (1280, "light")] {
+        browser.emulate(width, scheme);
+        let file = format!("{}/{name}-{width}.png", env!("CARGO_TARGET_TMPDIR"));
+        std::fs::write(file, browser.screenshot()).unwrap();
+        assert_eq!(browser.evaluate("document.documentElement.scrollWidth"), width, "it scrolls sideways");
+        backgrounds.push(browser.evaluate("getComputedStyle(document.body).backgroundColor"));
+        let contrast = browser.evaluate(include_str!("contrast.js"));
+        assert!(contrast["ratio"].as_f64().is_some_and(|ratio| (4.5..21.0).contains(&ratio)), "{scheme}: {contrast}");
+    }
+    assert_ne!(backgrounds[0], backgrounds[1]);
+}
