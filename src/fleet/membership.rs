@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use rand::seq::SliceRandom;
 
 use super::Fleet;
 use super::activity::rows_per_replica;
@@ -18,6 +19,11 @@ use crate::bucket::Key;
 use crate::rules::{Domain, RuleSet};
 use crate::store::StoreError;
 use crate::store::redis::RedisStore;
+
+/// Polls go in batches. Sent all at once on a busy machine, thousands would time out together, again and again.
+const POLLS_AT_ONCE: usize = 128;
+/// No batch starts after this long, so that polling cannot hold up the next heartbeat.
+const POLLING_TIME: Duration = Duration::from_millis(700);
 
 /// This replica's place among those that use one Redis.
 pub(super) struct Membership {
@@ -139,13 +145,18 @@ impl Membership {
     }
 
     async fn poll_domains(&mut self, rules: &RuleSet, health: &ReplicaHealth) {
-        let due = self.polls.take_due();
-        let results = join_all(due.iter().map(|domain| self.poll(rules, health, domain))).await;
+        let (mut due, started) = (self.polls.take_due(), Instant::now());
+        // In a fixed order, the domains of a slow Cluster node could use up the time of every heartbeat.
+        due.shuffle(&mut rand::rng());
         let mut v010_appeared = false;
-        for (domain, result) in due.iter().zip(results) {
-            match result {
-                Ok(v010) => v010_appeared |= self.polls.record(domain, v010),
-                Err(_) => self.polls.mark_due(domain),
+        for batch in due.chunks(POLLS_AT_ONCE) {
+            let in_time = if started.elapsed() < POLLING_TIME { batch } else { &[] };
+            let mut results = join_all(in_time.iter().map(|domain| self.poll(rules, health, domain))).await.into_iter();
+            for domain in batch {
+                match results.next() {
+                    Some(Ok(v010)) => v010_appeared |= self.polls.record(domain, v010),
+                    Some(Err(_)) | None => self.polls.mark_due(domain),
+                }
             }
         }
         if v010_appeared {
