@@ -18,10 +18,11 @@ pub(super) fn find(
     let own = (nodes.filter_map(of_node))
         .chain(report.domains.iter().flat_map(of_domain))
         .chain(not_loaded.iter().filter(|(_, all)| is_lacking(all)).filter_map(|(name, all)| of_lacking(name, all)))
+        .chain(of_replicas(&report.domains))
         .chain(of_degraded_calls(&report.domains))
         .chain(of_unknown_domains(&report.unmatched));
 
-    // A replica's problem appears once for each domain that it serves, so drop the repeats.
+    // Every domain reports a Redis that cannot be read, so drop the repeats.
     let mut seen = HashSet::new();
     let own = own.filter(|problem| seen.insert(problem.clone())).collect();
     (own, other_domains.iter().flat_map(of_domain).filter(|problem| seen.insert(problem.clone())).collect())
@@ -44,13 +45,22 @@ fn of_domain(domain: &DomainStatus) -> Vec<String> {
     };
     report_if(|it| it.lagging, &format!("The rules of {name} are out of date"));
     report_if(|it| it.rules_differ, &format!("The rules of {name} differ under one version"));
-    report_if(|it| it.health.reload_error.is_some(), "Rules that do not load would make a restart fail");
-    report_if(|it| it.health.open_breakers > 0, "The failure policy is answering for Redis");
     problems.extend(of_lacking(name, &domain.lacking));
-    let missing = name_replicas(&domain.missing);
     problems
-        .extend(missing.map(|replicas| format!("Heartbeats are missing from {replicas}, which did not shut down.")));
-    problems
+}
+
+/// The problems that a replica has whichever domains it serves.
+fn of_replicas(domains: &[DomainStatus]) -> Vec<String> {
+    let live = || domains.iter().flat_map(|it| it.replicas.iter().map(|replica| &replica.health).chain(&it.lacking));
+    let broken = name_replicas(live().filter(|replica| replica.reload_error.is_some()));
+    let failing = name_replicas(live().filter(|replica| replica.open_breakers > 0));
+    let missing = name_replicas(domains.iter().flat_map(|domain| &domain.missing));
+    let problems = [
+        broken.map(|replicas| format!("Rules that do not load would make a restart fail on {replicas}.")),
+        failing.map(|replicas| format!("The failure policy is answering for Redis on {replicas}.")),
+        missing.map(|replicas| format!("Heartbeats are missing from {replicas}, which did not shut down.")),
+    ];
+    problems.into_iter().flatten().collect()
 }
 
 fn of_lacking(domain: &str, replicas: &[ReplicaHealth]) -> Option<String> {
@@ -96,9 +106,10 @@ fn of_node(node: &NodeReport) -> Option<String> {
     }
 }
 
-/// The first replica's name and the number of others, or none if there are no replicas.
+/// The first replica's name and the number of distinct others, or none if there are no replicas.
 fn name_replicas<'a>(replicas: impl IntoIterator<Item = &'a ReplicaHealth>) -> Option<String> {
-    let mut replicas = replicas.into_iter();
+    let mut seen = HashSet::new();
+    let mut replicas = replicas.into_iter().filter(|replica| seen.insert(&replica.id));
     let first = &replicas.next()?.id;
     Some(match replicas.count() {
         0 => first.clone(),

@@ -55,7 +55,12 @@ export function lookupLink(domain, entries, ...children) {
  * @param {Entry[]} entries
  */
 export function descriptorText(entries) {
-  const parts = entries.flatMap(([key, value]) => [" ", element("bdi", "", key), "=", element("bdi", "", value ?? "…")]);
+  const parts = entries.flatMap(([key, value]) => [
+    " ",
+    element("bdi", "", key),
+    "=",
+    element("bdi", "", value ?? "…"),
+  ]);
   return element("code", "", ...parts.slice(1));
 }
 

@@ -43,7 +43,8 @@ export function update(parent, children) {
       parent.append(next);
     } else if (node instanceof Element && next instanceof Element && node.tagName === next.tagName) {
       for (const name of node.getAttributeNames()) if (!next.hasAttribute(name)) node.removeAttribute(name);
-      for (const { name, value } of next.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+      for (const { name, value } of next.attributes)
+        if (node.getAttribute(name) !== value) node.setAttribute(name, value);
       update(node, [...next.childNodes]);
     } else if (!node.isEqualNode(next)) {
       node.replaceWith(next);
@@ -61,6 +62,13 @@ export const note = (text) => element("p", "note", text);
 export const heading = (title, detail) => element("h2", "", title, element("small", "", detail));
 /** @type {(name: Child, detail: string) => HTMLElement} */
 export const withDetail = (name, detail) => element("div", "", name, element("small", "", detail));
+
+/**
+ * Sets the words that a message has in backticks as code.
+ * @param {string} text
+ */
+export const withCode = (text) =>
+  element("span", "", ...text.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part)));
 
 /**
  * A button that the page's one click listener recognizes by its data attribute.

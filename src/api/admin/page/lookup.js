@@ -1,7 +1,8 @@
 // Shows one descriptor's limits: what is left of each, which one refuses, and until when.
 
 import { address, command, descriptorText } from "./descriptor.js";
-import { badge, banner, bar, element, formatAge, formatTime, note, table, withDetail } from "./draw.js";
+import { badge, banner, bar, element, formatAge, formatTime, note, table, withCode, withDetail } from "./draw.js";
+import { HttpError } from "./feed.js";
 import { describeLimit, ruleName, stageBadge } from "./rules.js";
 import { ranking } from "./traffic.js";
 
@@ -20,7 +21,10 @@ export function lookupView(context, entries, feed, top) {
 
   const title = heading("Limits of", descriptorText(entries));
   const { report, error, time } = feed;
-  if (error) return [title, banner("refused", `The buckets cannot be read: ${error.message}.`)];
+  if (error) {
+    const policy = error instanceof HttpError && error.status === 503 ? " Meanwhile, on_failure decides." : "";
+    return [title, banner("refused", `The buckets cannot be read: ${error.message}.${policy}`)];
+  }
   if (!report) return [title, note("Reading the buckets…")];
   const related = relatedBuckets(context, entries, report, top);
   if (!report.buckets.length) return [title, ...noLimit(context, report.mismatch), ...related];
@@ -29,7 +33,12 @@ export function lookupView(context, entries, feed, top) {
   const columns = [["Limit"], ["Stage"], ["Cost", "number"], ["Left", "trend"], ["Full again"], ["State"]];
   const rows = report.buckets.map((bucket) => row(context, bucket, time));
   const words = entries.map(([key, value]) => `${key}=${value}`);
-  const reset = element("p", "note", "To refill every bucket above, run ", command(context.domain, ["reset", ...words]));
+  const reset = element(
+    "p",
+    "note",
+    "To refill every bucket above, run ",
+    command(context.domain, ["reset", ...words]),
+  );
   return [title, verdict(context, report.buckets, time), table(columns, rows), reset, ...related];
 }
 
@@ -49,9 +58,13 @@ function verdict(context, buckets, time) {
   if (!cause) return banner("good", "The next request passes these limits.");
   const limit = describeLimit({ ...cause.rule, name: context.rules.get(cause.rule.id)?.name ?? null });
   if (context.mode !== "enforce") {
-    return banner("shadow", `The next request passes only because the domain is ${context.mode}: ${limit} has no room.`);
+    return banner(
+      "shadow",
+      `The next request passes only because the domain is ${context.mode}: ${limit} has no room.`,
+    );
   }
-  const end = cause.retry_after_ms === null ? "for good: it costs more than the limit" : `until ${until(time, wait(cause))}`;
+  const end =
+    cause.retry_after_ms === null ? "for good: it costs more than the limit" : `until ${until(time, wait(cause))}`;
   return banner("refused", `The next request is refused by ${limit}, ${end}.`);
 }
 
@@ -72,7 +85,9 @@ function row(context, bucket, time) {
     String(bucket.cost),
     element("div", "", amount, bar(tone, Math.max(0, left / bucket.capacity || 0))),
     bucket.full_in_ms ? `in ${formatAge(Math.ceil(bucket.full_in_ms / 1000))}` : "now",
-    isEmpty && bucket.retry_after_ms !== null ? withDetail(state, `until ${formatTime(time + bucket.retry_after_ms)}`) : state,
+    isEmpty && bucket.retry_after_ms !== null
+      ? withDetail(state, `until ${formatTime(time + bucket.retry_after_ms)}`)
+      : state,
   ];
 }
 
@@ -81,8 +96,10 @@ function row(context, bucket, time) {
  * @param {Mismatch | undefined} mismatch
  */
 function noLimit(context, mismatch) {
-  const reason = banner("shadow", `No limit applies: ${mismatch?.reason ?? "its rule is unlimited"}.`);
-  return mismatch?.nearest ? [reason, element("h3", "", "The nearest rule"), ruleName(context, mismatch.nearest)] : [reason];
+  const reason = banner("shadow", withCode(`No limit applies: ${mismatch?.reason ?? "its rule is unlimited"}.`));
+  return mismatch?.nearest
+    ? [reason, element("h3", "", "The nearest rule"), ruleName(context, mismatch.nearest)]
+    : [reason];
 }
 
 /**
@@ -101,7 +118,9 @@ function relatedBuckets(context, entries, report, top) {
   const busy = top?.hottest.filter((bucket) => !bucket.refused && isRelated(bucket)) ?? [];
   /** @type {(title: string, buckets: Bucket[], count: keyof RequestCounts) => HTMLElement[]} */
   const list = (title, buckets, count) =>
-    buckets.length ? [element("div", "", element("h3", "", title), ...ranking(context, `related ${count}`, buckets, count))] : [];
+    buckets.length
+      ? [element("div", "", element("h3", "", title), ...ranking(context, `related ${count}`, buckets, count))]
+      : [];
   const lists = [
     ...list("Refusals of longer descriptors with these entries, last minute", refused, "refused"),
     ...list("Requests to other buckets with these entries, last minute", busy, "requests"),

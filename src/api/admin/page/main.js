@@ -56,7 +56,9 @@ async function loadStatus(wanted, signal) {
 /** @param {DomainStatus | undefined} domain */
 function followDomain(domain) {
   const query = { domain: domain?.name ?? "" };
-  top.follow(domain?.name, (signal) => request(withQuery("top", { ...query, limit: `${MAX_ROWS}`, rules: "active" }), signal));
+  top.follow(domain?.name, (signal) =>
+    request(withQuery("top", { ...query, limit: `${MAX_ROWS}`, rules: "active" }), signal),
+  );
   // The rules can be many, so they are fetched again only when their digest changes.
   rules.follow(domain?.name, async (signal, previous) => {
     if (previous && previous.digest === ownReplica(shownDomain())?.digest) return previous;
@@ -101,13 +103,14 @@ function draw() {
   const domain = shownDomain();
   followDomain(domain);
   /** @type {Context | undefined} */
-  const context = domain && rules.report && {
-    domain: domain.name,
-    mode: ownReplica(domain)?.mode ?? "enforce",
-    tenantKey: rules.report.tenantKey,
-    rules: rules.report.byId,
-    expanded,
-  };
+  const context = domain &&
+    rules.report && {
+      domain: domain.name,
+      mode: ownReplica(domain)?.mode ?? "enforce",
+      tenantKey: rules.report.tenantKey,
+      rules: rules.report.byId,
+      expanded,
+    };
   const entries = followLookup(context);
 
   byId("login").hidden = !needsToken;
@@ -154,9 +157,13 @@ function drawHeader(domain, wanted) {
     const figures = domain ? ` The figures below are ${formatAge(Math.round(age / 1000))} old.` : "";
     const notice = banner("refused", `No news from the replica${error ? `: ${error.message}` : ""}.${figures}`);
     show({ health: [badge("refused", error ? "offline" : "stale")], notices: [notice] });
-  } else if (report && !domain && !loaded.includes(name)) {
-    const text = loaded.length ? ["No rules have the domain ", element("code", "", name), ". Choose one above."] : ["No rules are loaded."];
-    show({ health: [], notices: [banner("shadow", ...text), ...report.problems.map((problem) => banner("shadow", problem))] });
+  } else if (report && !loaded.length) {
+    const text = "This replica has no rules, so it limits nothing.";
+    const causes = [...Object.keys(report.reload_errors), ...report.problems].map((cause) => banner("refused", cause));
+    show({ health: [badge("shadow", "no rules")], notices: [banner("shadow", text), ...causes] });
+  } else if (report && !loaded.includes(name)) {
+    const notice = banner("shadow", "No rules have the domain ", element("code", "", name), ". Choose one above.");
+    show({ health: [], notices: [notice] });
   } else {
     show({ health: report ? [healthBadge(report, domain)] : [], notices: [] });
   }
@@ -199,7 +206,12 @@ function followAddress() {
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   // Tokens are printable ASCII. Any other character would make `fetch` throw.
-  sessionStorage.setItem("token", field("token").value.trim().replace(/[^ -~]/g, "?"));
+  sessionStorage.setItem(
+    "token",
+    field("token")
+      .value.trim()
+      .replace(/[^ -~]/g, "?"),
+  );
   field("token").value = "";
   needsToken = false;
   draw();

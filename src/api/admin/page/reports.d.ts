@@ -109,6 +109,7 @@ interface DomainStatus {
 interface Outage {
   started_at: number;
   duration_ms: number;
+  since_last_failure_ms: number;
   admitted_calls: number;
   refused_calls: number;
   settled_tokens: number;

@@ -24,7 +24,11 @@ export function statusViews(context, status, domain) {
   const problems = [...status.problems, ...status.other_problems].map((problem) => banner("shadow", problem));
   const errors = Object.entries(status.reload_errors).map(([error, replicas]) => {
     const lines = error.split("\n").map((line) => element("div", "", line || " "));
-    return banner("refused", `The last good rules still apply on ${replicas.join(", ")}.`, element("pre", "", ...lines));
+    return banner(
+      "refused",
+      `The last good rules still apply on ${replicas.join(", ")}.`,
+      element("pre", "", ...lines),
+    );
   });
   return {
     problems: [...modeBanner(domain), ...shortened(context, "problems", problems, (shown) => shown), ...errors],
@@ -121,19 +125,31 @@ function store(context, status) {
  */
 function outages(context, byReplica) {
   const rows = Object.entries(byReplica).map(([replica, outage]) => {
-    const lasted = outage.duration_ms < 1000 ? `${outage.duration_ms} ms` : formatAge(Math.round(outage.duration_ms / 1000));
+    const lasted =
+      outage.duration_ms < 1000 ? `${outage.duration_ms} ms` : formatAge(Math.round(outage.duration_ms / 1000));
+    const ago = formatAge(Math.round(outage.since_last_failure_ms / 1000));
     const dropped = Object.entries(outage.dropped_tokens).map(([cause, tokens]) => `${formatCount(tokens)} ${cause}`);
     return [
       element("code", "", replica),
-      withDetail(formatTime(outage.started_at * 1000), `lasted ${lasted}`),
+      withDetail(formatTime(outage.started_at * 1000), `lasted ${lasted}, last failure ${ago} ago`),
       ...[outage.admitted_calls, outage.refused_calls, outage.settled_tokens, outage.delivered_tokens].map(formatCount),
       dropped.join(", ") || "0",
       ...[outage.unknown_tokens, outage.owed_entries].map(formatCount),
     ];
   });
-  const numbers = ["Calls admitted", "Calls refused", "Tokens settled", "Delivered", "Dropped", "Unknown", "Buckets owed"];
+  const numbers = [
+    "Calls admitted",
+    "Calls refused",
+    "Tokens settled",
+    "Delivered",
+    "Dropped",
+    "Unknown",
+    "Buckets owed",
+  ];
   /** @type {import("./draw.js").Column[]} */
   const columns = numbers.map((label) => [label, "number"]);
   const tables = shortened(context, "outages", rows, (shown) => [table([["Replica"], ["Began"], ...columns], shown)]);
-  return rows.length ? [heading("Latest outage", "what failure policies answered, and what Redis got later"), ...tables] : [];
+  return rows.length
+    ? [heading("Latest outage", "what failure policies answered, and what Redis got later"), ...tables]
+    : [];
 }

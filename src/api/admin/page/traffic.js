@@ -1,7 +1,7 @@
 // Shows the last minute's traffic: its rates, the leading buckets, and what matched no limit.
 
 import { descriptorText, lookupLink } from "./descriptor.js";
-import { bar, element, formatCount, heading, note, shortened, table, withDetail } from "./draw.js";
+import { bar, element, formatCount, heading, note, shortened, table, withCode, withDetail } from "./draw.js";
 import { describeLimit, rate, ruleName } from "./rules.js";
 
 /**
@@ -38,7 +38,12 @@ function summary(top, domain) {
   /** @type {(label: string, tone: string, column: 0 | 1 | 2, count: number, more?: string) => HTMLElement} */
   const total = (label, tone, column, count, more = "") => {
     const value = rate(top, top.calls, column);
-    return tile(label, value ? tone : "faint", `${formatCount(value)}/s`, `${formatCount(count)} in the last minute${more}`);
+    return tile(
+      label,
+      value ? tone : "faint",
+      `${formatCount(value)}/s`,
+      `${formatCount(count)} in the last minute${more}`,
+    );
   };
   const { requests, refused, shadow_refused: inShadow, refused_by_policy: byPolicy } = top.calls;
   const { reached, silent, store_error: storeError } = top.replicas;
@@ -78,7 +83,13 @@ export function ranking(context, name, buckets, count) {
     const link = bucket.entries.length ? lookupLink(context.domain, bucket.entries, text) : text;
     const label = withDetail(link, (rule ? describeLimit(rule) : bucket.rule) + outage);
     label.title = bucket.rule;
-    return element("li", "", label, element("span", "number", formatCount(bucket[count])), bar(tone, bucket[count] / most));
+    return element(
+      "li",
+      "",
+      label,
+      element("span", "number", formatCount(bucket[count])),
+      bar(tone, bucket[count] / most),
+    );
   };
   return shortened(context, name, buckets, (shown) => [element("ol", "", ...shown.map(item))]);
 }
@@ -93,8 +104,12 @@ function unmatched(context, rows) {
     if (keys === null) {
       return [element("span", "", "domain ", element("code", "", domain)), formatCount(count), reason, nearest ?? ""];
     }
-    const link = lookupLink(domain, keys.split(" ").map((key) => [key, null]), element("code", "", keys || "no entries"));
-    return [link, formatCount(count), reason, nearest ? ruleName(context, nearest) : ""];
+    const link = lookupLink(
+      domain,
+      keys.split(" ").map((key) => [key, null]),
+      element("code", "", keys || "no entries"),
+    );
+    return [link, formatCount(count), withCode(reason), nearest ? ruleName(context, nearest) : ""];
   };
   const tables = shortened(context, "unmatched", rows, (shown) => [
     table([["Keys"], ["Count", "number"], ["Why"], ["Nearest"]], shown.map(cells)),

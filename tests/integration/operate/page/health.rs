@@ -27,6 +27,13 @@ fn it_says_when_nothing_is_enforced_in_this_domain_or_another() {
     browser.wait_for("#hottest", "visitor=a");
     assert!(browser.text("#problems").contains("The kill switch of api is set to off"));
     assert_eq!(browser.text("#health"), "1 problem");
+
+    let folder = tempfile::tempdir().unwrap();
+    let empty = Tidegate::with_rules_at(&folder).env("FORCE_START_WITHOUT_INITIAL_CONFIG", "true").start();
+    browser.open(&empty.admin_url("/"));
+    browser.wait_for("#notices", "This replica has no rules");
+    std::fs::write(folder.path().join("rules.yaml"), RULES).unwrap();
+    browser.wait_for("#rules", "/login");
 }
 
 #[test]
@@ -48,6 +55,7 @@ fn it_names_replicas_that_lag_differ_fail_to_reload_or_stop() {
     browser.wait_for("#problems", "<b>limitz8</b>");
     browser.wait_for("#problems", "fast");
     assert_eq!(browser.count("#problems pre"), 2);
+    assert_eq!(browser.text("#problems").matches("would make a restart fail").count(), 1);
     check_appearance(&browser, "problems");
     browser.evaluate("getSelection().selectAllChildren(document.querySelector('#problems pre'))");
     [&shown, &other].into_iter().for_each(|replica| replica.write_rules(&newer));

@@ -41,7 +41,7 @@ fn a_row_leads_to_a_lookup_that_has_its_own_address_and_changes_nothing() {
 
     for (text, answer) in [
         ("tenant=acme,route=/orders/:id", "0 of 10"),
-        ("tennant=acme", "No limit applies: the rules have `tenant` at the top level"),
+        ("tennant=acme", "No limit applies: the rules have tenant at the top level"),
         ("tenant=acme corp", "put a value with spaces in double quotes"),
     ] {
         browser.enter("#lookup-field", text);

@@ -33,7 +33,7 @@ fn it_shows_every_replicas_traffic_in_words_and_values_as_text() {
     client.admitted(&login("a\u{202e}b"), 6);
     client.admitted(&login(&"w".repeat(600)), 6);
     client.check("api", "tennant=acme");
-    wait_for_words(&browser, "#unmatched tbody", "tennant 1 the rules have `tenant` at the top level tenant daily");
+    wait_for_words(&browser, "#unmatched tbody", "tennant 1 the rules have tenant at the top level tenant daily");
     assert_eq!(words(&browser, "#refused li"), "tenant=acme route=/login 5/1d sliding log 20");
     let refused = browser.text("#refused");
     assert!(refused.contains(&format!("tenant={MARKUP}")) && !refused.contains("search"), "{refused}");
