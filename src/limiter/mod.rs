@@ -35,7 +35,9 @@ pub use controls::Controls;
 pub use engine::Engine;
 pub use lease::{LeaseStats, LeaseTier};
 pub use outage::{DropCause, OutageReport, OwedKind, OwedTotals};
-pub use request::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Rejection, Request};
+pub use request::{
+    Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_TOTAL_ENTRIES, Override, Rejection, Request,
+};
 pub use settings::LimiterSettings;
 use tokio::time::Instant;
 
@@ -135,6 +137,10 @@ impl Limiter {
                 let decision = Rc::new(decision);
                 let results = self.dispatcher.dispatch(&decision, plan.routes(), &domain.name, started, timeout).await;
                 answer::build(plan, decision, &results, mode)
+            }
+            None if rules.is_pending() => {
+                self.reject(Rejection::NoRules);
+                return Err(InvalidRequest::BeforeRules);
             }
             _ => Answer::without_limits(domain, mode, request.descriptors.len()),
         };

@@ -8,7 +8,10 @@ use crate::bucket::Period;
 use crate::rules::Entry;
 
 pub const MAX_DESCRIPTORS: usize = 1024;
-pub const MAX_ENTRIES: usize = 64;
+/// The longest rule that Envoy Gateway can make has 1,157.
+pub const MAX_ENTRIES: usize = 1280;
+/// The most entries of all descriptors together. Envoy Gateway's would fill the largest message first.
+pub const MAX_TOTAL_ENTRIES: usize = 131_072;
 
 #[derive(Default)]
 pub struct Request<'a> {
@@ -67,6 +70,11 @@ pub enum InvalidRequest {
     TooManyDescriptors,
     #[error("a descriptor may have at most {MAX_ENTRIES} entries")]
     TooManyEntries,
+    #[error("a request may have at most {MAX_TOTAL_ENTRIES} entries in all")]
+    TooManyEntriesInAll,
+    /// The one cause that is not the caller's: the same request can succeed later, or on another replica.
+    #[error("no rate limit configuration loaded")]
+    BeforeRules,
     #[error("a descriptor's limit needs a unit from SECOND to YEAR")]
     OverrideUnit,
     #[error("a descriptor's limit needs a unit_multiplier of at least 1, and a period of at most a year")]
@@ -82,11 +90,12 @@ pub enum Rejection {
     TooSlow,
     Broken,
     Overloaded,
+    NoRules,
 }
 
 impl Rejection {
-    pub const ALL: [Rejection; 6] =
-        [Self::Invalid, Self::Malformed, Self::TooLarge, Self::TooSlow, Self::Broken, Self::Overloaded];
+    pub const ALL: [Rejection; 7] =
+        [Self::Invalid, Self::Malformed, Self::TooLarge, Self::TooSlow, Self::Broken, Self::Overloaded, Self::NoRules];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -96,6 +105,7 @@ impl Rejection {
             Self::TooSlow => "too_slow",
             Self::Broken => "broken",
             Self::Overloaded => "overloaded",
+            Self::NoRules => "no_rules",
         }
     }
 }
@@ -121,6 +131,9 @@ impl Request<'_> {
             Err(InvalidRequest::TooManyDescriptors)
         } else if self.descriptors.iter().any(|descriptor| descriptor.entries.len() > MAX_ENTRIES) {
             Err(InvalidRequest::TooManyEntries)
+        } else if self.descriptors.iter().map(|descriptor| descriptor.entries.len()).sum::<usize>() > MAX_TOTAL_ENTRIES
+        {
+            Err(InvalidRequest::TooManyEntriesInAll)
         } else {
             Ok(())
         }

@@ -5,7 +5,7 @@ use crate::limiter::MAX_ENTRIES;
 /// The keys and values in order. Spaces around them are dropped, and `\,` and `\=` stand for those characters.
 pub fn parse(text: &str) -> Result<Vec<(String, String)>, &'static str> {
     let entries = split(text, ',').into_iter().map(entry).collect::<Result<Vec<_>, _>>()?;
-    if entries.len() > MAX_ENTRIES { Err("a descriptor has at most 64 entries") } else { Ok(entries) }
+    if entries.len() > MAX_ENTRIES { Err("a descriptor has at most 1280 entries") } else { Ok(entries) }
 }
 
 fn entry(text: &str) -> Result<(String, String), &'static str> {

@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 use smallvec::SmallVec;
 
 use super::canary::{CanaryMembership, Enforcement};
-use super::tree::{Children, LevelSets, MAX_DEPTH, Node, NodeId, VisibleTo};
+use super::tree::{Children, LevelSets, Node, NodeId, VisibleTo};
 use super::{Domain, Entry, Policy, RateLimit, Rule};
 
 const SLOT_KEY: &[u8] = b"slot";
@@ -81,9 +81,9 @@ impl Domain {
         if entries.is_empty() {
             return matches;
         }
-        let last = if entries.len() <= MAX_DEPTH { 1 << (entries.len() - 1) } else { 0 };
+        let last = LevelSets::bit(entries.len() - 1);
         // Levels that the descriptor does not reach need no search.
-        let beyond = !up_to(entries.len().min(MAX_DEPTH) - 1);
+        let beyond = !up_to(entries.len() - 1);
         let settled = LevelSets { limits: beyond, cost: beyond, on_failure: beyond, rate_limit: 0 };
         let membership = CanaryMembership::new(self, entries, request_tenant);
         let mut walk = Walk {
@@ -182,7 +182,7 @@ impl<'r> Walk<'r, '_> {
 
     #[inline]
     fn take_from(&mut self, node: &'r Node, level: usize) {
-        let bit = 1 << level;
+        let bit = LevelSets::bit(level);
         if let Some(limits) = node.limits.as_deref()
             && self.settled.limits & bit == 0
         {
@@ -223,7 +223,7 @@ impl<'r> Walk<'r, '_> {
 
 /// The bits of `level` and all above it.
 fn up_to(level: usize) -> u32 {
-    u32::MAX >> (MAX_DEPTH - 1 - level)
+    LevelSets::bit(level) | (LevelSets::bit(level) - 1)
 }
 
 #[inline]

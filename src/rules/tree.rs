@@ -9,8 +9,8 @@ use super::key::{self, Segment};
 use super::matcher::{Matcher, Table, ValueIndex};
 use super::{Origin, Policy, RateLimit, Rule};
 
-/// The most levels of nested `descriptors`. Each has one bit in [`LevelSets`].
-pub(super) const MAX_DEPTH: usize = u32::BITS as usize;
+/// The most levels that can have `limits`, `cost` or `on_failure`. Each has one bit in [`LevelSets`].
+pub(super) const MAX_SETTINGS_DEPTH: usize = u32::BITS as usize;
 
 /// A position in `Domain::nodes`, which are in file order.
 pub(super) type NodeId = usize;
@@ -114,6 +114,13 @@ impl Node {
 }
 
 impl LevelSets {
+    /// The bit of a level, counted from 0. Deeper levels share the last bit: they can only have a `rate_limit`, whose
+    /// bits merely let a lookup skip branches.
+    #[inline]
+    pub fn bit(level: usize) -> u32 {
+        1 << level.min(MAX_SETTINGS_DEPTH - 1)
+    }
+
     /// Whether this has limits, a cost or a policy at a level that `settled` lacks.
     #[inline]
     pub fn adds_to(&self, settled: &LevelSets) -> bool {

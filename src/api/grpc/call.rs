@@ -12,7 +12,7 @@ use super::protocol;
 use crate::api::body::{BodyError, MemoryPermit};
 use crate::api::trace_headers::TraceHeaders;
 use crate::api::wire::{self, DecodeError, ResponseSettings};
-use crate::limiter::{Limiter, Rejection, Verdict};
+use crate::limiter::{InvalidRequest, Limiter, Rejection, Verdict};
 
 /// A call whose message has arrived.
 pub struct Call {
@@ -77,6 +77,7 @@ impl Call {
                     return drop(protocol::send_message(&mut self.respond, body));
                 }
             },
+            Err(error @ InvalidRequest::BeforeRules) => Status::unavailable(error.to_string()),
             Err(error) => Status::invalid_argument(error.to_string()),
         };
         protocol::send_status(&mut self.respond, status);

@@ -77,7 +77,10 @@ impl HttpApi {
 
 impl From<InvalidRequest> for HttpError {
     fn from(error: InvalidRequest) -> HttpError {
-        HttpError::bad_request(error)
+        match error {
+            InvalidRequest::BeforeRules => HttpError::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            _ => HttpError::bad_request(error),
+        }
     }
 }
 

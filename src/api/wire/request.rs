@@ -4,7 +4,7 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 
 use super::fields::{descriptor, entry, integer_value, rate_limit_override, rate_limit_request};
 use super::override_period;
-use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, Override, Request};
+use crate::limiter::{Descriptor, InvalidRequest, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_TOTAL_ENTRIES, Override, Request};
 use crate::rules::Entry;
 
 /// Why a message is not a usable request.
@@ -25,6 +25,7 @@ impl From<prost::DecodeError> for DecodeError {
 /// A `RateLimitRequest`, borrowed from `message`. Its strings need not be UTF-8.
 pub fn decode(message: &[u8]) -> Result<Request<'_>, DecodeError> {
     let mut request = Request::default();
+    let mut entries = 0;
     each_field(message, |field| {
         match field {
             Field::Bytes(rate_limit_request::DOMAIN, domain) => request.domain = domain,
@@ -32,7 +33,12 @@ pub fn decode(message: &[u8]) -> Result<Request<'_>, DecodeError> {
                 return Err(InvalidRequest::TooManyDescriptors.into());
             }
             Field::Bytes(rate_limit_request::DESCRIPTORS, message) => {
-                request.descriptors.push(decode_descriptor(message)?)
+                let descriptor = decode_descriptor(message)?;
+                entries += descriptor.entries.len();
+                if entries > MAX_TOTAL_ENTRIES {
+                    return Err(InvalidRequest::TooManyEntriesInAll.into());
+                }
+                request.descriptors.push(descriptor);
             }
             Field::Number(rate_limit_request::HITS_ADDEND, hits) => request.hits = hits as u32,
             _ => {}

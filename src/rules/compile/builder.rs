@@ -125,7 +125,7 @@ impl TreeBuilder<'_> {
 
     fn node(&mut self, descriptor: Descriptor, path: Arc<[Arc<Selector>]>, is_leaf: bool) -> Node {
         let depth = path.len();
-        let bit = |present: bool| u32::from(present) << (depth - 1);
+        let bit = |present: bool| u32::from(present) * LevelSets::bit(depth - 1);
         let mut node = Node {
             path,
             enforcement: enforcement(descriptor.shadow_mode, descriptor.enforce, depth)

@@ -35,6 +35,7 @@ fn the_model_is_validated_and_errors_name_the_descriptor() {
         (
             (0..40).fold(Descriptor::default(), |below, _| Descriptor {
                 descriptors: vec![below],
+                cost: Some(2),
                 ..user(Some(UNITS[0].1))
             }),
             "32 deep",

@@ -7,7 +7,7 @@ mod limit;
 use super::finding::Findings;
 use super::matcher::is_wildcard;
 use super::model::{COUNTS, Descriptor, DomainConfig, Enforce, PERCENTS};
-use super::tree::MAX_DEPTH;
+use super::tree::MAX_SETTINGS_DEPTH;
 use super::{Capabilities, Origin};
 
 /// The longest domain or name. Each is copied into every rule below it.
@@ -71,6 +71,11 @@ impl Validator<'_> {
         if node.cost.is_some_and(|cost| !COUNTS.contains(&cost)) {
             self.error(node.line, "`cost` is too large", format!("write at most {}", COUNTS.end()));
         }
+        let has_settings = node.limits.is_some() || node.cost.is_some() || node.on_failure.is_some();
+        if has_settings && self.path.len() > MAX_SETTINGS_DEPTH {
+            let message = format!("`limits`, `cost` and `on_failure` can be at most {MAX_SETTINGS_DEPTH} deep");
+            self.error(node.line, message, "each level matches one entry of a descriptor; send fewer");
+        }
         if let Some(limits) = &mut node.limits {
             self.limits(node.line, limits);
         }
@@ -79,11 +84,6 @@ impl Validator<'_> {
         }
         self.matcher(node);
         self.rollout(node);
-        if self.path.len() == MAX_DEPTH && !node.descriptors.is_empty() {
-            let message = format!("`descriptors` are nested more than {MAX_DEPTH} deep");
-            self.error(node.line, message, "each level matches one entry of a descriptor; send fewer");
-            node.descriptors.clear();
-        }
         for child in &mut node.descriptors {
             self.descriptor(child);
         }

@@ -71,7 +71,7 @@ fn a_bad_descriptor_is_told_the_cause() {
         (json!({"entries": [{"key": "tenant"}]}), "missing field `value`"),
         (json!({"entries": [entry], "tenant_id": "acme"}), "takes the place of"),
         (json!({"entries": [entry], "route_id": "/"}), "takes the place of"),
-        (json!({"entries": vec![&entry; 65]}), "at most 64 entries"),
+        (json!({"entries": vec![&entry; 1281]}), "at most 1280 entries"),
         (json!({"route_id": "/"}), "missing field `tenant_id`"),
         (json!({"entries": [entry], "domain": "shop"}), "api"),
     ];

@@ -86,11 +86,11 @@ fn requests_on_behalf_of_other_sites_are_refused() {
 #[test]
 fn a_bad_request_is_told_its_fault() {
     let replica = Tidegate::with_rules(RULES).start();
-    let entries = serde_json::json!({"entries": vec![serde_json::json!({"key": "a", "value": "b"}); 65]});
+    let entries = serde_json::json!({"entries": vec![serde_json::json!({"key": "a", "value": "b"}); 1281]});
     for (path, body, status, cause) in [
         ("/api/mode", r#"{"mode": "of"}"#.to_owned(), 400, "`shadow`, `off`, `clear`"),
         ("/api/mode", r#"{"mode": "off", "domian": "web"}"#.to_owned(), 400, "domian"),
-        ("/api/inspect", entries.to_string(), 400, "64 entries"),
+        ("/api/inspect", entries.to_string(), 400, "1280 entries"),
         ("/api/inspect", " ".repeat((64 << 10) + 1), 413, "64 KiB"),
     ] {
         let response = http::request("POST", &replica.admin_url(path), &[JSON], body);

@@ -58,10 +58,16 @@ fn headers_may_be_64_kib_and_a_health_request_4_kib() {
 }
 
 #[test]
-fn a_request_may_have_1024_descriptors_of_64_entries() {
+fn a_request_may_have_1024_descriptors_and_a_descriptor_1280_entries() {
     let server = service().start();
     let grpc = server.grpc();
-    let cases = [(1024, 1, None), (1, 64, None), (1025, 1, Some("1024 descriptors")), (1, 65, Some("64 entries"))];
+    let cases = [
+        (1024, 1, None),
+        (1, 1280, None),
+        (1025, 1, Some("1024 descriptors")),
+        (1, 1281, Some("1280 entries")),
+        (103, 1280, Some("131072 entries")),
+    ];
     for (descriptors, entries, bound) in cases {
         let descriptor = vec!["tenant=a"; entries].join(",");
         let call = (1..descriptors).fold(Call::new("api", &descriptor), |call, _| call.and(&descriptor));
@@ -79,7 +85,7 @@ fn a_request_may_have_1024_descriptors_of_64_entries() {
             (outcome, _) => panic!("{descriptors} descriptors of {entries}: {outcome:?}"),
         }
     }
-    assert_eq!(server.metric("tidegate_invalid_requests_total", &[]), Some(4.0));
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[]), Some(6.0));
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use super::certificates::Authority;
 use super::*;
-use crate::support::ads::node;
-use crate::support::{Backend, Envoy, RedisServer, eventually, free_address, metric};
+use crate::support::ads::{Node, node};
+use crate::support::{Backend, Call, Envoy, RedisServer, eventually, free_address, metric};
 
 const LISTENER: &str = "default/eg/http";
 const POLICY: &str = "default/shared-policy";
@@ -155,8 +155,7 @@ fn the_generated_deployment_limits_every_kind_of_rule() {
     assert_eq!(metric(&scrape, "ratelimit_service_rate_limit_shadow_mode", &[]), Some(2.0));
     let warnings = server.json_logs().into_iter().filter(|line| line["level"] == "warning");
     let about_settings = |line: &Value| line["hint"].is_string() || line.to_string().contains("has no effect");
-    let unexpected =
-        Vec::from_iter(warnings.filter(about_settings).filter(|line| !line.to_string().contains("MAPPER")));
+    let unexpected = Vec::from_iter(warnings.filter(about_settings));
     assert!(unexpected.is_empty(), "{unexpected:?}");
     assert!(!redis.keys("*ann*").is_empty());
 }
@@ -178,4 +177,23 @@ fn the_operators_tools_show_rules_from_the_controller() {
     assert_eq!(explained["buckets"][0]["key"], inspected["buckets"][0]["key"]);
     assert_eq!(explained["buckets"][0]["file"], LISTENER);
     assert_eq!(server.cli(&["check", "--strict"]).code, Some(0));
+}
+
+#[test]
+fn the_longest_rule_that_a_policy_can_have_is_enforced() {
+    // Eight selectors of 128 headers and 16 query parameters, with a method, a path and a distinct address.
+    let matches = (0..8 * (128 + 16) + 4).map(|index| label(&format!("rule-0-match-{index}")));
+    let entries = Vec::from_iter([label(ANY_HOST)].into_iter().chain(matches));
+    let build = || {
+        let rule: Node = chain(&entries, 1, Unit::Year);
+        start_with(&[domain(LISTENER, vec![rule])])
+    };
+    // Encoding so deep a message recurses further than a test's stack allows.
+    let (_controller, server) = std::thread::scope(|scope| {
+        std::thread::Builder::new().stack_size(64 << 20).spawn_scoped(scope, build).unwrap().join().unwrap()
+    });
+    assert_eq!(server.grpc().admitted(&Call::new(LISTENER, &entries.join(",")), 2), 1);
+    assert_eq!(server.grpc().admitted(&Call::new(LISTENER, &entries[..1000].join(",")), 2), 2);
+    let arguments = Vec::from_iter(["explain"].into_iter().chain(entries.iter().map(String::as_str)));
+    assert_eq!(server.cli(&arguments).code, Some(0));
 }

@@ -1,7 +1,7 @@
 //! When a replica opens its ports, and when it is healthy.
 
 use super::*;
-use crate::support::{Signal, eventually, free_address};
+use crate::support::{Call, Signal, eventually, free_address};
 
 #[test]
 fn no_port_opens_before_the_first_snapshot_and_a_signal_ends_the_wait() {
@@ -16,6 +16,23 @@ fn no_port_opens_before_the_first_snapshot_and_a_signal_ends_the_wait() {
     let controller = AdsServer::start_at(address, None);
     controller.apply(&[users("api", 5)]);
     assert_eq!((count_in(&server, "api"), health(&server)), (Some(5), 200));
+}
+
+#[test]
+fn after_a_forced_start_calls_are_errors_until_rules_arrive() {
+    let controller = AdsServer::start();
+    let server = client_of(controller.address()).env(FORCE_START, "true").start();
+    let error = server.grpc().try_send(&Call::new("api", "user=a")).unwrap_err();
+    assert_eq!((error.code(), health(&server)), (tonic::Code::Unavailable, 200));
+    let call = json!({"domain": "api", "descriptors": [{"entries": [{"key": "user", "value": "a"}]}]});
+    assert_eq!(http::post_json(&server.http_url("/json"), &call).status, 503);
+    assert_eq!(server.metric("tidegate_invalid_requests_total", &[("cause", "no_rules")]), Some(2.0));
+
+    // A rollout must stop here, since the old replicas may still have good rules.
+    controller.answer_to(&controller.set(&[users("", 1)]));
+    assert_eq!(health(&server), 500);
+    controller.apply(&[]);
+    assert_eq!((count_in(&server, "api"), health(&server)), (None, 200));
 }
 
 #[test]

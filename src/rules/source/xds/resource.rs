@@ -11,10 +11,11 @@ use prost::Message;
 use siphasher::sip::SipHasher13;
 
 use crate::rules::model::{Descriptor, DomainConfig, RateLimitBlock, Replaced};
-use crate::rules::tree::MAX_DEPTH;
 use crate::rules::{Findings, LoadError, Origin, UNITS};
 
 pub const TYPE_URL: &str = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig";
+/// The longest rule that Envoy Gateway can make has 1,157 levels.
+const MAX_DEPTH: usize = 1280;
 const MAX_NODES: usize = 1_000_000;
 /// The most that the depths of all nodes may add up to. Each compiled node holds its whole path.
 const MAX_TOTAL_DEPTH: usize = 32_000_000;
