@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
 
-use crate::rules::LoadError;
+use crate::rules::{LoadError, yaml};
 use crate::server::Settings;
 use crate::settings::environment;
 
@@ -135,7 +135,9 @@ fn end_quietly_when_stdout_closes() {
         if panic.payload_as_str().is_some_and(|text| text.starts_with("failed printing to stdout: Broken pipe")) {
             std::process::exit(CLOSED_PIPE.into());
         }
-        report(panic);
+        if !yaml::is_parser_panic(panic) {
+            report(panic);
+        }
     }));
 }
 

@@ -73,6 +73,9 @@ pub fn start(settings: &LogSettings) -> io::Result<()> {
 
 /// The default hook writes to standard error itself, which can block.
 fn log_panic(panic: &std::panic::PanicHookInfo<'_>) {
+    if crate::rules::yaml::is_parser_panic(panic) {
+        return;
+    }
     let backtrace = Some(Backtrace::capture()).filter(|backtrace| backtrace.status() == BacktraceStatus::Captured);
     tracing::error!(
         thread = std::thread::current().name(),

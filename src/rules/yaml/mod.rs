@@ -113,3 +113,9 @@ impl Yaml {
         }
     }
 }
+
+/// Whether a panic comes from the YAML parser. The reader catches those and reports an error with its line, so a panic
+/// hook should stay quiet.
+pub fn is_parser_panic(panic: &std::panic::PanicHookInfo<'_>) -> bool {
+    panic.location().is_some_and(|location| location.file().contains("libyaml-safer"))
+}

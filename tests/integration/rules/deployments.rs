@@ -61,3 +61,13 @@ fn the_variables_that_kubernetes_sets_for_a_service_are_ignored_whatever_its_nam
     let warnings: Vec<_> = logs.lines().filter(|line| line.contains("has no effect")).collect();
     assert!(warnings.len() == 1 && warnings[0].contains("MEMCACHE_HOST_PORT"), "{logs}");
 }
+
+#[test]
+fn yaml_that_the_parser_cannot_handle_gets_an_error_and_no_panic_message() {
+    let builder = Tidegate::with_rules("domain: api\ndescriptors: [{key: k, values: [!a, b]}]\n");
+    let (checked, server) = (builder.cli(&["check"]), builder.spawn());
+    assert_eq!(server.wait_for_exit().code(), Some(1));
+    for output in [checked.stdout + &checked.stderr, server.logs()] {
+        assert!(output.contains("rules.yaml:2: error") && !output.contains("panicked"), "{output}");
+    }
+}
