@@ -78,9 +78,9 @@ impl GrpcApi {
     /// Decides the calls that arrive, until the front end is closed and all are answered.
     pub async fn decide_calls(self: Rc<Self>) {
         let mut deciding = FuturesUnordered::new();
-        // A panic fails its own call and no other.
+        // The future is large and each move copies it, so it is boxed at once. A panic fails its own call only.
         let decide = |(arrival, call): (Arrival, Call)| {
-            AssertUnwindSafe(call.decide(&self.limiter, &self.response, arrival)).catch_unwind()
+            AssertUnwindSafe(Box::pin(call.decide(&self.limiter, &self.response, arrival))).catch_unwind()
         };
         // tokio's budget would stop the polling after 128 replies. A turn is bounded by time instead.
         coop::unconstrained(async {
@@ -126,19 +126,22 @@ impl GrpcApi {
         context: &mut Context<'_>,
     ) -> Poll<bool> {
         let mut start = |call: Option<(Arrival, Call)>| {
-            deciding.extend(call.map(&decide));
+            if let Some(call) = call {
+                deciding.push(decide(call));
+            }
             while let Poll::Ready(Some(_)) = deciding.poll_next_unpin(context) {}
         };
+        // Finishing calls uses up the turn too, so a thread with many to finish starts fewer.
+        let ends = Instant::now() + TURN;
         start(None);
-        let backlog = &mut *self.backlog.borrow_mut();
-        let began = Instant::now();
-        let mut now = began;
-        while now - began < TURN
-            && let Some((arrival, mut call)) = backlog.pop(now)
-        {
+        let (backlog, mut now) = (&mut *self.backlog.borrow_mut(), Instant::now());
+        while let Some((arrival, mut call)) = backlog.pop(now) {
             let call = if call.is_cancelled() { call.shed(&self.limiter) } else { Some(call) };
             start(call.map(|call| (arrival, call)));
             now = Instant::now();
+            if now >= ends {
+                break;
+            }
         }
         while let Some((arrival, call)) = backlog.pop_expired(now) {
             start(call.shed(&self.limiter).map(|call| (arrival, call)));

@@ -27,9 +27,7 @@ pub fn send_message(respond: &mut SendResponse<Bytes>, mut body: Vec<u8>) -> Res
     let length = (body.len() - PREFIX_BYTES) as u32;
     body[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
 
-    let mut response = http::Response::new(());
-    response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
-    let mut stream = respond.send_response(response, false)?;
+    let mut stream = respond.send_response(response_head(), false)?;
     stream.send_data(body.into(), false)?;
     let mut trailers = HeaderMap::new();
     trailers.insert(Status::GRPC_STATUS, const { HeaderValue::from_static("0") });
@@ -38,7 +36,16 @@ pub fn send_message(respond: &mut SendResponse<Bytes>, mut body: Vec<u8>) -> Res
 
 /// Ends a call with an error, unless the caller has gone.
 pub fn send_status(respond: &mut SendResponse<Bytes>, status: Status) {
-    let _ = respond.send_response(status.into_http(), true);
+    let mut response = response_head();
+    // It fails only on details that are not a header value, and no status here has details.
+    let _ = status.add_header(response.headers_mut());
+    let _ = respond.send_response(response, true);
+}
+
+fn response_head() -> http::Response<()> {
+    let mut response = http::Response::new(());
+    response.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+    response
 }
 
 /// `grpc-timeout` is a count and a letter for its unit. A malformed one is no reason to fail the call.

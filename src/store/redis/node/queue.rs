@@ -81,6 +81,10 @@ impl Queue {
         self.jobs.len()
     }
 
+    pub fn charges(&self) -> usize {
+        self.charges
+    }
+
     pub fn is_empty(&self) -> bool {
         self.jobs.is_empty()
     }

@@ -27,6 +27,8 @@ use crate::store::{ApplyBy, StoreError};
 
 /// A queue that is longer than this is a backlog.
 const BACKLOG: usize = UNPACED_PIPELINES * DECISIONS_PER_SCRIPT;
+/// So is one with this many charges, which a few large decisions can reach.
+const BACKLOG_CHARGES: usize = UNPACED_PIPELINES * CHARGES_PER_SCRIPT;
 /// A pipeline holds as many decisions as one full script, or up to this many times more under a backlog.
 const MAX_BATCH_FACTOR: usize = 16;
 /// How long a connection that is no longer used waits for its outstanding replies.
@@ -142,7 +144,8 @@ impl Session {
             && let Some(mut job) = queue.pop()
         {
             // The newest jobs are always sent. Otherwise one slow round trip would stop all sending and measuring.
-            if job.can_answer_by(if queue.len() >= BACKLOG { backlog_reply_due } else { now }) {
+            let is_backlog = queue.len() >= BACKLOG || queue.charges() >= BACKLOG_CHARGES;
+            if job.can_answer_by(if is_backlog { backlog_reply_due } else { now }) {
                 charges += job.script_charges();
                 job.responder.set_in_flight(true);
                 jobs.push(job);
