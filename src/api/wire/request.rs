@@ -48,6 +48,7 @@ pub fn decode(message: &[u8]) -> Result<Request<'_>, DecodeError> {
     Ok(request)
 }
 
+#[inline]
 fn decode_descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
     let mut descriptor = Descriptor::default();
     each_field(message, |field| {
@@ -85,6 +86,7 @@ fn decode_override(message: &[u8]) -> Result<Override, DecodeError> {
     Ok(Override { count, period: override_period(unit, multiplier)? })
 }
 
+#[inline]
 fn decode_entry(message: &[u8]) -> Result<Entry<'_>, DecodeError> {
     let mut entry = Entry { key: &[], value: &[] };
     each_field(message, |field| {
@@ -117,19 +119,40 @@ enum Field<'a> {
     Bytes(u32, &'a [u8]),
 }
 
+#[inline]
 fn each_field<'a>(
     mut message: &'a [u8],
     mut visit: impl FnMut(Field<'a>) -> Result<(), DecodeError>,
 ) -> Result<(), DecodeError> {
     while !message.is_empty() {
-        match decode_key(&mut message)? {
-            (tag, WireType::Varint) => visit(Field::Number(tag, decode_varint(&mut message)?))?,
-            (tag, WireType::LengthDelimited) => {
-                let length = decode_varint(&mut message)? as usize;
-                visit(Field::Bytes(tag, message.split_off(..length).ok_or(DecodeError::Malformed)?))?;
+        let field = match message {
+            // Nearly every field is a short string or message, whose key and length are one byte each.
+            [key @ 0x08..0x80, length @ ..0x80, rest @ ..] if key & 7 == WireType::LengthDelimited as u8 => {
+                let (value, rest) = rest.split_at_checked(usize::from(*length)).ok_or(DecodeError::Malformed)?;
+                message = rest;
+                Field::Bytes(u32::from(key >> 3), value)
             }
-            (tag, other) => skip_field(other, tag, &mut message, DecodeContext::default())?,
-        }
+            _ => {
+                let (field, rest) = read_field(message)?;
+                message = rest;
+                let Some(field) = field else { continue };
+                field
+            }
+        };
+        visit(field)?;
     }
     Ok(())
+}
+
+/// Returns the first field, unless it is of a kind that no request has, and what follows it.
+fn read_field(mut message: &[u8]) -> Result<(Option<Field<'_>>, &[u8]), DecodeError> {
+    let field = match decode_key(&mut message)? {
+        (tag, WireType::Varint) => Some(Field::Number(tag, decode_varint(&mut message)?)),
+        (tag, WireType::LengthDelimited) => {
+            let length = decode_varint(&mut message)? as usize;
+            Some(Field::Bytes(tag, message.split_off(..length).ok_or(DecodeError::Malformed)?))
+        }
+        (tag, other) => skip_field(other, tag, &mut message, DecodeContext::default()).map(|()| None)?,
+    };
+    Ok((field, message))
 }
