@@ -51,6 +51,20 @@ fn a_cancelled_check_is_shed_and_a_cancelled_report_refund_or_release_is_not() {
 }
 
 #[test]
+fn latency_counts_from_a_calls_arrival() {
+    let server = Tidegate::with_rules(RULES).start();
+    let mut link = Link::over(connect(server.address("grpc")));
+    let stream = link.open_with(SHOULD_RATE_LIMIT, &field("grpc-timeout", "20m"));
+    // The server has read the headers by the time it answers the call after them.
+    assert_eq!(link.check("a"), Some(true));
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    link.finish(stream, &call("budget=a").hits(1).request);
+    assert!(link.find(HEADERS, stream).is_some());
+    assert!(server.metric("tidegate_decision_duration_seconds_sum", &[]) >= Some(0.2));
+    assert_eq!(server.metric(LATE, &[]), Some(1.0));
+}
+
+#[test]
 fn a_backlog_sheds_expired_checks_keeps_every_report_and_is_made_known() {
     let server = Tidegate::with_rules(RULES).env("THREADS", "1").start();
     let check = (0..500).fold(call("tenant=a"), |call, _| call.and("user=a"));

@@ -7,7 +7,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use super::frames::{Link, connect};
+use super::frames::{Link, connect, field};
 use super::service;
 use crate::support::{Tidegate, TidegateBuilder, eventually};
 
@@ -55,7 +55,8 @@ fn is_served(server: &Tidegate, trusted: &Authority, identity: Option<Identity>)
     };
     config.alpn_protocols = vec![b"h2".to_vec()];
     let client = ClientConnection::new(Arc::new(config), "tidegate.test".try_into().unwrap()).unwrap();
-    Link::over(StreamOwned::new(client, connect(server.address("grpc")))).check("a").is_some()
+    let mut link = Link::over(StreamOwned::new(client, connect(server.address("grpc"))));
+    link.check_with("a", &field(":authority", "outbound|8081||tidegate")).is_some()
 }
 
 #[test]
