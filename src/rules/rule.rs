@@ -3,10 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use bytes::BytesMut;
-use percent_encoding::percent_decode_str;
 
 use super::canary::Enforcement;
 use super::key::{SHADOW_SUFFIX, Template};
+use super::matcher::Matcher;
 use super::tree::Selector;
 use super::{Entry, Origin, period};
 use crate::bucket::{Algorithm, Key, Limit};
@@ -100,8 +100,18 @@ impl Rule {
 
     /// The path to this rule in words, such as `tenant route=/orders/:id`.
     pub fn describe_path(&self) -> String {
-        let labels = self.path.iter().map(|selector| percent_decode_str(&selector.label).decode_utf8_lossy());
-        labels.collect::<Vec<_>>().join(" ")
+        const MAX_LISTED: usize = 8;
+        let describe = |selector: &Arc<Selector>| {
+            let (sign, patterns, count): (_, Vec<_>, _) = match &selector.matcher {
+                Matcher::Any => return selector.key.clone(),
+                Matcher::Regex(pattern) => ("~", vec![pattern.clone()], 1),
+                Matcher::Cidr(all) => ("~", all.iter().take(MAX_LISTED).map(ToString::to_string).collect(), all.len()),
+                other => ("=", other.values().iter().take(MAX_LISTED).cloned().collect(), other.values().len()),
+            };
+            let shown: Vec<_> = patterns.iter().map(|pattern| selector.shown(pattern)).collect();
+            format!("{}{sign}{}{}", selector.key, shown.join("|"), if count > MAX_LISTED { "|…" } else { "" })
+        };
+        self.path.iter().map(describe).collect::<Vec<_>>().join(" ")
     }
 
     /// The keys of a descriptor that reaches this rule, each with a value if the rule names one that may be shown.

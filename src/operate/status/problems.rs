@@ -18,7 +18,7 @@ pub(super) fn find(
     let own = (nodes.filter_map(of_node))
         .chain(report.domains.iter().flat_map(of_domain))
         .chain(not_loaded.iter().filter(|(_, all)| is_lacking(all)).filter_map(|(name, all)| of_lacking(name, all)))
-        .chain(of_replicas(&report.domains))
+        .chain(of_replicas(report))
         .chain(of_degraded_calls(&report.domains))
         .chain(of_unknown_domains(&report.unmatched));
 
@@ -50,9 +50,10 @@ fn of_domain(domain: &DomainStatus) -> Vec<String> {
 }
 
 /// The problems that a replica has whichever domains it serves.
-fn of_replicas(domains: &[DomainStatus]) -> Vec<String> {
+fn of_replicas(report: &StatusReport) -> Vec<String> {
+    let domains = &report.domains;
     let live = || domains.iter().flat_map(|it| it.replicas.iter().map(|replica| &replica.health).chain(&it.lacking));
-    let broken = name_replicas(live().filter(|replica| replica.reload_error.is_some()));
+    let broken = name_ids(report.reload_errors.values().flatten());
     let failing = name_replicas(live().filter(|replica| replica.open_breakers > 0));
     let missing = name_replicas(domains.iter().flat_map(|domain| &domain.missing));
     let problems = [
@@ -106,12 +107,14 @@ fn of_node(node: &NodeReport) -> Option<String> {
     }
 }
 
-/// The first replica's name and the number of distinct others, or none if there are no replicas.
 fn name_replicas<'a>(replicas: impl IntoIterator<Item = &'a ReplicaHealth>) -> Option<String> {
-    let mut seen = HashSet::new();
-    let mut replicas = replicas.into_iter().filter(|replica| seen.insert(&replica.id));
-    let first = &replicas.next()?.id;
-    Some(match replicas.count() {
+    name_ids(replicas.into_iter().map(|replica| &replica.id))
+}
+
+/// The first replica's name and the number of distinct others, or none if there are no replicas.
+fn name_ids<'a>(mut ids: impl Iterator<Item = &'a String>) -> Option<String> {
+    let first = ids.next()?;
+    Some(match ids.filter(|id| *id != first).collect::<HashSet<_>>().len() {
         0 => first.clone(),
         more => format!("{first} and {more} more"),
     })

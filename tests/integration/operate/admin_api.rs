@@ -98,3 +98,31 @@ fn a_bad_request_is_told_its_fault() {
         assert!(response.body.contains(cause), "{}", response.body);
     }
 }
+
+#[test]
+fn rules_are_listed_by_their_whole_paths_but_without_redacted_values() {
+    let long = "httproute/a-long-namespace/a-long-name-of-a-route/rule/0/match/0/www_example_com";
+    let nodes = [
+        format!("key: {long}, value: {long}"),
+        "key: plan, values: [free, trial]".into(),
+        "key: path, regex: '/a:.*'".into(),
+        "key: ip, cidr: 10.0.0.0/8".into(),
+        "key: api_key, value: hunter2, redact: true".into(),
+    ];
+    let nodes = nodes.map(|node| format!("{{{node}, limits: [{{rate: 1/s}}]}}")).join(", ");
+    let replica = Tidegate::with_rules(&format!("{{domain: api, descriptors: [{nodes}]}}")).start();
+    let response = http::get(&replica.admin_url("/api/rules"));
+    let report = response.json();
+    let paths: Vec<_> = list(&report["rules"]).iter().map(|rule| rule["path"].as_str().unwrap()).collect();
+    assert_eq!(paths[..4], [&format!("{long}={long}"), "plan=free|trial", "path~/a:.*", "ip~10.0.0.0/8"]);
+    assert!(paths[4].starts_with("api_key=#") && !response.body.contains("hunter2"), "{}", response.body);
+}
+
+#[test]
+fn a_replica_whose_first_rules_do_not_load_needs_attention() {
+    let folder = tempfile::tempdir().unwrap();
+    let replica = Tidegate::with_rules_at(&folder).env("FORCE_START_WITHOUT_INITIAL_CONFIG", "true").start();
+    std::fs::write(folder.path().join("api.yaml"), RULES.replace("limits", "limitz")).unwrap();
+    eventually("status has the error", || replica.cli(&["status"]).stdout.contains("limitz"));
+    expect(3, replica.cli(&["status"]));
+}
