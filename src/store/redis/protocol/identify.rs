@@ -22,13 +22,17 @@ pub async fn identify(connection: &Connection, address: &Address, key_prefix: &s
     let identity = |keys: &[Key]| {
         connection.send(Command::script("EVAL", SERVER_IDENTITY, keys.len()).args(keys.iter().map(|key| &key.0)))
     };
-    let (slots, client, info, two_slots, keyless) = tokio::join!(
+    let (slots, client, info, keyless, two_slots) = tokio::join!(
         query_cluster(connection, address),
         connection.send(Command::new("CLIENT ID")),
         connection.send(Command::new("INFO cluster")),
-        identity(&keys[..2]),
         identity(&[]),
+        identity(&keys[..2]),
     );
+    // A server that is loading or busy runs no script, which says nothing about what it is.
+    if let Some(failure) = keyless.as_ref().err().filter(|failure| failure.is_node_wide()) {
+        return Err(failure.clone());
+    }
     let has_client_id = matches!(client, Ok(Value::Integer(_)));
     let is_server = has_client_id || keyless.is_ok();
     let claims_cluster = info.as_ref().is_ok_and(|info| info_field(info, "cluster_enabled") == Some("1"));

@@ -60,29 +60,29 @@ impl RedisError {
     }
 
     pub(super) fn not_resp() -> RedisError {
-        unreachable_until("the server does not speak Redis's protocol: check REDIS_URL and REDIS_TLS")
+        misconfigured("the server does not speak Redis's protocol: check REDIS_URL and REDIS_TLS")
     }
 
     pub(super) fn expects_tls() -> RedisError {
-        unreachable_until("the server expects TLS: set REDIS_TLS=true, or use rediss://")
+        misconfigured("the server expects TLS: set REDIS_TLS=true, or use rediss://")
     }
 
     pub(super) fn lacks_tls() -> RedisError {
-        unreachable_until("the server does not use TLS on this port: give its TLS port, or turn REDIS_TLS off")
+        misconfigured("the server does not use TLS on this port: give its TLS port, or turn REDIS_TLS off")
     }
 
     pub(super) fn unreadable_password(error: &io::Error) -> RedisError {
-        unreachable_until(format!("cannot read REDIS_AUTH_FILE: {error}"))
+        misconfigured(format!("cannot read REDIS_AUTH_FILE: {error}"))
     }
 
     pub(super) fn of_tls(error: &rustls::Error) -> RedisError {
         use AlertDescription::*;
         match error {
-            rustls::Error::InvalidCertificate(error) => unreachable_until(certificate_advice(error)),
+            rustls::Error::InvalidCertificate(error) => misconfigured(certificate_advice(error)),
             rustls::Error::InvalidMessage(_) => Self::lacks_tls(),
-            rustls::Error::AlertReceived(CertificateRequired) => unreachable_until(
-                "Redis asks for a client certificate: set REDIS_TLS_CLIENT_CERT and REDIS_TLS_CLIENT_KEY",
-            ),
+            rustls::Error::AlertReceived(CertificateRequired) => {
+                misconfigured("Redis asks for a client certificate: set REDIS_TLS_CLIENT_CERT and REDIS_TLS_CLIENT_KEY")
+            }
             rustls::Error::AlertReceived(
                 UnknownCA
                 | BadCertificate
@@ -92,12 +92,12 @@ impl RedisError {
                 | UnsupportedCertificate
                 | DecryptError
                 | AccessDenied,
-            ) => unreachable_until(
+            ) => misconfigured(
                 "Redis refuses the client certificate: set REDIS_TLS_CLIENT_CERT to a current one from an authority \
                  that Redis trusts",
             ),
             rustls::Error::AlertReceived(HandshakeFailure | ProtocolVersion | InsufficientSecurity)
-            | rustls::Error::PeerIncompatible(_) => unreachable_until(
+            | rustls::Error::PeerIncompatible(_) => misconfigured(
                 "Redis refuses the TLS handshake: it must allow TLS 1.3, or TLS 1.2 with ECDHE, and it may want \
                  REDIS_TLS_CLIENT_CERT",
             ),
@@ -106,7 +106,7 @@ impl RedisError {
     }
 }
 
-fn unreachable_until(advice: impl Into<String>) -> RedisError {
+fn misconfigured(advice: impl Into<String>) -> RedisError {
     RedisError::Misconfigured(advice.into(), StoreError::Unreachable)
 }
 
