@@ -69,9 +69,10 @@ impl Engine {
         self.outage.debts(false).unsent() + self.outage.debts(true).unsent()
     }
 
-    /// Forgets what this replica knows of a bucket that has been reset, so that an outage does not bring it back.
+    /// Forgets the level of a bucket that has been reset, so that an outage does not bring it back.
     pub fn forget_bucket(&self, key: &Key) {
-        self.outage.forget(key);
+        // What the bucket is owed may be newer than the reset. Settlement tells by the reset marker.
+        self.outage.readings.forget(key);
     }
 
     pub fn lease_stats(&self, tier: LeaseTier) -> LeaseStats {

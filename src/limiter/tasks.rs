@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 /// When to stop waiting for a store on behalf of work that no caller waits for.
 pub fn background_deadline() -> Instant {
@@ -27,6 +27,12 @@ impl Tasks {
             drop(unfinished);
             result
         })
+    }
+
+    /// Runs `work` to its end, and returns its result if that comes soon. A reply on a connection that has gone silent
+    /// is awaited for a minute, and must not hold up work that a new connection can do.
+    pub async fn wait_briefly<T: 'static>(&self, work: impl Future<Output = T> + 'static) -> Option<T> {
+        timeout_at(background_deadline(), self.spawn(work)).await.ok()?.ok()
     }
 
     /// Lets a long task see the shutdown.

@@ -85,9 +85,9 @@ pub async fn draw<S>(context: &LeaseContext, global: bool, lease: &Lease<S>, tok
 }
 
 /// Refunds unspent tokens to the leased bucket. A quota gets them later if its store misses them now.
-pub async fn refund<S>(context: &LeaseContext, global: bool, lease: &Lease<S>, tokens: i64) -> LeaseStats {
-    let refund = lease.charge(0).refund(tokens);
-    if tokens == 0 || context.settlement.send_and_wait(global, refund, None, None).await || lease.limit.is_quota() {
+pub async fn refund(context: &LeaseContext, global: bool, bucket: Charge, tokens: i64) -> LeaseStats {
+    let delivery = context.settlement.clone().deliver(global, bucket.refund(tokens), None, None);
+    if tokens == 0 || context.tasks.wait_briefly(delivery).await == Some(true) || bucket.limit.is_quota() {
         LeaseStats { returned: tokens as u64, ..LeaseStats::default() }
     } else {
         LeaseStats { lost: tokens as u64, ..LeaseStats::default() }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::debt::Debt;
+use super::debt::{Debt, Owed};
 use super::stats::{DropCause, OutageStats};
 use crate::bucket::{Charge, Key, Limit};
 
@@ -20,7 +20,7 @@ const BUCKET_BYTES: usize = 192 << 20;
 /// Releases and idempotent checks come one for each request, so they get memory of their own to run out of.
 const REQUEST_BYTES: usize = 32 << 20;
 /// What an entry takes besides its key.
-const ENTRY_BYTES: usize = 128;
+const ENTRY_BYTES: usize = 136;
 
 /// A bucket's key, followed by the eight bytes of the slot that is released, or of 0.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -121,13 +121,14 @@ impl Debts {
     /// The tokens that the store's readings of this bucket lack.
     pub fn unrecorded(&self, key: &Key) -> i64 {
         let id = DebtId::new(key, 0);
-        self.shard(&id).lock().debts.get(&id).map_or(0, |(_, debt)| debt.tokens + debt.in_flight)
+        self.shard(&id).lock().debts.get(&id).map_or(0, |(_, debt)| debt.owed.tokens + debt.in_flight)
     }
 
-    /// Owes `tokens` that were admitted `at` that time, or counts them as dropped.
-    pub fn add(&self, charge: &Charge, tokens: i64, at: i64, now: i64) {
-        let added = self
-            .update(DebtId::of(charge, tokens), Some(&charge.limit), |limit, debt| debt.add(limit, tokens, at, now));
+    /// Owes these tokens to the charge's bucket, or counts them as dropped.
+    pub fn add(&self, charge: &Charge, owed: Owed, now: i64) {
+        let tokens = owed.tokens;
+        let added =
+            self.update(DebtId::of(charge, tokens), Some(&charge.limit), |limit, debt| debt.add(limit, owed, now));
         match added {
             Some(expired) => {
                 expired.into_iter().for_each(|it| self.stats.count_dropped(charge, it, DropCause::Expired))
@@ -151,7 +152,7 @@ impl Debts {
         for _ in 0..SHARDS {
             let shard = self.shards[*index].lock();
             let after = shard.debts.range((Bound::Excluded(&*last), Bound::Unbounded));
-            for (id, (limit, _)) in after.filter(|(_, (_, debt))| debt.tokens != 0) {
+            for (id, (limit, _)) in after.filter(|(_, (_, debt))| debt.is_unsent()) {
                 batch.push(id.charge(limit));
                 if batch.len() == most {
                     *last = id.clone();
@@ -166,7 +167,7 @@ impl Debts {
     /// A charge of no tokens for this bucket, if it has a debt that waits to be sent.
     pub fn find(&self, key: &Key) -> Option<Charge> {
         let id = DebtId::new(key, 0);
-        self.shard(&id).lock().debts.get(&id).filter(|(_, debt)| debt.tokens != 0).map(|(limit, _)| id.charge(limit))
+        self.shard(&id).lock().debts.get(&id).filter(|(_, debt)| debt.is_unsent()).map(|(limit, _)| id.charge(limit))
     }
 
     /// Drops what no longer counts of a debt.
@@ -175,15 +176,15 @@ impl Debts {
         self.stats.count_dropped(charge, expired.unwrap_or(0), DropCause::Expired);
     }
 
-    /// Puts a debt in flight. Returns its tokens, and when the oldest was admitted.
-    pub fn take(&self, charge: &Charge) -> Option<(i64, i64)> {
+    /// Puts a debt in flight, and returns it.
+    pub fn take(&self, charge: &Charge) -> Option<Owed> {
         let take = |_: &Limit, debt: &mut Debt| {
-            if debt.tokens != 0 {
-                debt.begin_flight(debt.tokens);
+            if debt.is_unsent() {
+                debt.begin_flight(debt.owed.tokens);
             }
-            (std::mem::take(&mut debt.tokens), debt.since)
+            debt.take()
         };
-        self.update(DebtId::new(&charge.key, charge.slot), None, take).filter(|&(tokens, _)| tokens != 0)
+        self.update(DebtId::new(&charge.key, charge.slot), None, take).filter(|owed| owed.tokens != 0)
     }
 
     /// Drops the usage that a bucket is owed, because it has been reset.
@@ -196,13 +197,11 @@ impl Debts {
     /// Drops everything that waits to be sent, and returns the number of tokens.
     pub fn drop_all(&self, cause: DropCause) -> u64 {
         let mut tokens = 0;
-        while let Some(check) = self.pop_check() {
-            for charge in &check.charges {
-                self.stats.count_dropped(charge, charge.take, cause);
+        while self.has_unsent() {
+            for charge in std::iter::from_fn(|| self.pop_check()).flat_map(|check| check.charges) {
+                self.stats.count_dropped(&charge, charge.take, cause);
                 tokens += charge.take.unsigned_abs();
             }
-        }
-        while self.has_unsent() {
             tokens += self.next_batch(1024).iter().map(|debt| self.drop_debt(debt, cause).unsigned_abs()).sum::<u64>();
         }
         tokens
@@ -210,7 +209,7 @@ impl Debts {
 
     fn drop_debt(&self, charge: &Charge, cause: DropCause) -> i64 {
         let id = DebtId::new(&charge.key, charge.slot);
-        let tokens = self.update(id, None, |_, debt| std::mem::take(&mut debt.tokens)).unwrap_or(0);
+        let tokens = self.update(id, None, |_, debt| debt.take().tokens).unwrap_or(0);
         self.stats.count_dropped(charge, tokens, cause);
         tokens
     }
@@ -251,9 +250,9 @@ impl Debts {
         if let Some(limit) = limit {
             *kept_limit = limit;
         }
-        let was_unsent = debt.tokens != 0;
+        let was_unsent = debt.is_unsent();
         let result = change(kept_limit, debt);
-        match (was_unsent, debt.tokens != 0) {
+        match (was_unsent, debt.is_unsent()) {
             (false, true) => _ = self.unsent.fetch_add(1, SeqCst),
             (true, false) => _ = self.unsent.fetch_sub(1, SeqCst),
             _ => {}

@@ -10,6 +10,7 @@ mod stats;
 
 use std::sync::Arc;
 
+pub use self::debt::Owed;
 pub use self::debts::{Debts, OwedCheck};
 pub use self::readings::Readings;
 pub use self::stats::{DropCause, OutageReport, OutageStats, OwedKind, OwedTotals};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use crate::bucket::{Algorithm, Charge, Decision, Key, Limit, Log, Outcome, Shape, Stored};
+use crate::bucket::{Algorithm, Charge, Decision, Key, Limit, Log, Outcome, Shape, Stored, Taking};
 use crate::store::EmbeddedStore;
 
 /// A bucket that is full again within this many microseconds is not worth remembering.
@@ -68,13 +68,14 @@ impl Readings {
             }
         }
         let unsettled = || self.add(&Charge { key: charge.key.with_suffix(UNSETTLED_SUFFIX), ..charge.clone() }, 0);
-        self.add(charge, if limit.is_quota() || limit.allows_debt() { owed() } else { unsettled() });
+        self.add(charge, owed() + if is_settled(limit) { 0 } else { unsettled() });
     }
 
     /// Notes that a fallback bucket gave `taken` tokens, so that they still count after the next reading.
     pub fn note_admission(&self, charge: &Charge, taken: i64, until_full: i64) {
         let limit = &charge.limit;
-        if taken != 0 && until_full > SLOW && can_be_slow(limit) && !limit.is_quota() && !limit.allows_debt() {
+        let is_owed = is_settled(limit) || (charge.taking == Taking::Always && taken > 0);
+        if taken != 0 && until_full > SLOW && can_be_slow(limit) && !is_owed {
             self.add(&Charge { key: charge.key.with_suffix(UNSETTLED_SUFFIX), ..charge.clone() }, taken);
         }
     }
@@ -89,6 +90,11 @@ impl Readings {
         self.local.buckets.remove(key);
         self.local.buckets.remove(&key.with_suffix(UNSETTLED_SUFFIX));
     }
+}
+
+/// Whether everything that a policy admits against this limit is owed to its store.
+fn is_settled(limit: &Limit) -> bool {
+    limit.is_quota() || limit.allows_debt()
 }
 
 /// A reading does not name the slots in use, so the fallback could never release them.

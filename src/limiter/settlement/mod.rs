@@ -10,10 +10,13 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::client::{StoreClients, Unanswered};
-use super::outage::{DropCause, OutageState, OwedCheck};
+use super::outage::{DropCause, OutageState, Owed, OwedCheck};
 use super::tasks::Tasks;
 use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, Key, Taking};
 use crate::store::{ApplyBy, Fate};
+
+/// How many microseconds the part of a refund that its bucket could not return is tried again.
+const SHORT_REFUND_LIFETIME: i64 = 10_000_000;
 
 /// A charge that its store did not answer, and what the caller was told of it.
 pub struct PolicyCharge {
@@ -78,8 +81,8 @@ impl Settlement {
         let flights: Vec<_> = charges.iter().map(|it| self.begin_flight(it.global, &it.charge, it.owed())).collect();
         self.tasks.spawn(async move {
             let fate = unanswered.fate.await;
-            flights.into_iter().for_each(Flight::finish);
             this.settle_by_fate(fate, charges, unanswered.record, at);
+            flights.into_iter().for_each(Flight::finish);
         });
     }
 
@@ -92,13 +95,12 @@ impl Settlement {
         record: Option<IdempotencyRecord>,
         charged_at: Option<i64>,
     ) {
-        let this = self.clone();
-        self.tasks.spawn(async move { this.send_and_wait(global, charge, record, charged_at).await });
+        self.tasks.spawn(self.clone().deliver(global, charge, record, charged_at));
     }
 
-    /// Returns whether the store has applied it.
-    pub async fn send_and_wait(
-        self: &Rc<Self>,
+    /// The same as a future, which returns whether the store has applied the charge.
+    pub async fn deliver(
+        self: Rc<Self>,
         global: bool,
         charge: Charge,
         record: Option<IdempotencyRecord>,
@@ -118,14 +120,20 @@ impl Settlement {
     ///
     /// The refund may have overtaken another replica's settlement, so just after an outage it is tried again.
     pub fn keep_short_refund(self: &Rc<Self>, global: bool, refund: &Charge, taken: i64, at: Option<i64>) {
+        let at = at.unwrap_or_else(|| self.outage.local.now());
+        self.retry_short_refund(global, refund, taken, Owed::new(refund.take, at));
+    }
+
+    fn retry_short_refund(self: &Rc<Self>, global: bool, refund: &Charge, taken: i64, owed: Owed) {
         if refund.take >= taken || refund.is_release() || !is_refund_kept(refund) {
             return;
         }
-        let (short, now) = (refund.take - taken, self.outage.local.now());
-        if self.outage.stats.failed_lately(now) {
-            self.owe(global, refund, short, at.unwrap_or(now));
+        let now = self.outage.local.now();
+        let short = owed.short_by(refund.take - taken, now);
+        if self.outage.stats.failed_lately(now) && now - short.short_since <= SHORT_REFUND_LIFETIME {
+            self.owe(global, refund, short);
         } else {
-            self.outage.stats.count_dropped(refund, short, DropCause::NotCharged);
+            self.outage.stats.count_dropped(refund, short.tokens, DropCause::NotCharged);
         }
     }
 
@@ -152,7 +160,7 @@ impl Settlement {
                 Fate::Applied(outcome) if outcome.repeated => {}
                 Fate::Applied(outcome) => match outcome.readings[index].taken {
                     taken if charge.take < 0 => self.keep_short_refund(global, charge, taken, Some(at)),
-                    0 => self.owe(global, charge, owed, at),
+                    0 => self.owe(global, charge, Owed::new(owed, at)),
                     taken if !item.spent => {
                         self.send(global, charge.refund(taken), record.take().filter(|_| !global), Some(outcome.now))
                     }
@@ -161,10 +169,10 @@ impl Settlement {
                 Fate::NotApplied if owed == 0 && charge.take < 0 => {
                     stats.count_dropped(charge, charge.take, DropCause::Expired)
                 }
-                Fate::NotApplied => self.owe(global, charge, owed, at),
+                Fate::NotApplied => self.owe(global, charge, Owed::new(owed, at)),
                 // A release does no harm if it is applied twice, or to a slot that was never taken.
                 Fate::Unknown if charge.is_release() || (charge.slot != 0 && !item.spent) => {
-                    self.owe(global, charge, -1, at)
+                    self.owe(global, charge, Owed::new(-1, at))
                 }
                 Fate::Unknown if owed != 0 || charge.limit.is_quota() => stats.count_unknown(charge, charge.take),
                 Fate::Unknown => {}
@@ -189,9 +197,9 @@ impl Settlement {
         is_owed
     }
 
-    fn owe(self: &Rc<Self>, global: bool, charge: &Charge, tokens: i64, at: i64) {
-        if tokens != 0 {
-            self.outage.debts(global).add(charge, tokens, at, self.outage.local.now());
+    fn owe(self: &Rc<Self>, global: bool, charge: &Charge, owed: Owed) {
+        if owed.tokens != 0 {
+            self.outage.debts(global).add(charge, owed, self.outage.local.now());
             self.start_payer(global);
         }
     }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Flight, Settlement};
 use crate::bucket::{Charge, Decision, IdempotencyRecord, Key, RECORD_SECONDS};
-use crate::limiter::outage::{DropCause, OwedCheck, REGION_SUFFIX};
+use crate::limiter::outage::{DropCause, Owed, OwedCheck, REGION_SUFFIX};
 use crate::limiter::reset_marker;
 use crate::store::{ApplyBy, Fate};
 
@@ -56,7 +56,8 @@ impl Settlement {
     /// Pays one bucket's debt now, so that a lease does not take tokens which have been spent already.
     pub async fn pay_bucket(self: &Rc<Self>, global: bool, key: &Key) {
         if let Some(debt) = self.outage.debts(global).find(key) {
-            self.pay(global, debt).await;
+            let this = self.clone();
+            self.tasks.wait_briefly(async move { this.pay(global, debt).await }).await;
         }
     }
 
@@ -64,14 +65,8 @@ impl Settlement {
         let (debts, closing) = (self.outage.debts(global), self.tasks.closing());
         let mut fruitless = 0;
         while debts.has_unsent() {
-            let (started, batch) = (Instant::now(), debts.next_batch(BATCH));
-            let checks: Vec<_> = std::iter::from_fn(|| debts.pop_check()).take(BATCH).collect();
-            let (paid, checks_paid) = join(
-                join_all(batch.into_iter().map(|debt| self.pay(global, debt))),
-                join_all(checks.into_iter().map(|check| self.pay_check(check))),
-            )
-            .await;
-            let progressed = paid.contains(&true) || checks_paid.contains(&true);
+            let started = Instant::now();
+            let progressed = self.tasks.wait_briefly(self.clone().pay_batch(global)).await.unwrap_or(false);
             fruitless = if progressed { 0 } else { fruitless + 1 };
             if *closing.borrow() && fruitless > 2 {
                 return self.drop_debts(global);
@@ -84,6 +79,18 @@ impl Settlement {
             };
             sleep(pause).await;
         }
+    }
+
+    /// Returns whether any debt has shrunk for good.
+    async fn pay_batch(self: Rc<Self>, global: bool) -> bool {
+        let debts = self.outage.debts(global);
+        let checks: Vec<_> = std::iter::from_fn(|| debts.pop_check()).take(BATCH).collect();
+        let (paid, checks_paid) = join(
+            join_all(debts.next_batch(BATCH).into_iter().map(|debt| self.pay(global, debt))),
+            join_all(checks.into_iter().map(|check| self.pay_check(check))),
+        )
+        .await;
+        paid.contains(&true) || checks_paid.contains(&true)
     }
 
     /// Gives up on everything that is still owed, because the replica is stopping.
@@ -100,7 +107,7 @@ impl Settlement {
         let resets = self.read_resets(global, std::slice::from_ref(&debt)).await;
         debts.expire(&debt, self.outage.local.now());
         let Some(resets) = resets else { return false };
-        let Some((tokens, since)) = debts.take(&debt) else { return true };
+        let Some(owed @ Owed { tokens, since, .. }) = debts.take(&debt) else { return true };
         let charge = debt.report(tokens);
         let flight =
             Flight { outage: self.outage.clone(), global, charge: charge.clone(), noted: true, finished: false };
@@ -120,14 +127,14 @@ impl Settlement {
             Some(Fate::Applied(outcome)) => {
                 let taken = outcome.readings[0].taken;
                 stats.count_delivered(&charge, if tokens > 0 { tokens } else { taken });
-                self.keep_short_refund(global, &charge, taken, Some(since));
+                self.retry_short_refund(global, &charge, taken, owed);
                 if taken == 0 {
                     return false;
                 }
             }
             Some(Fate::Unknown) if !charge.is_release() => stats.count_unknown(&charge, tokens),
             Some(_) => {
-                self.owe(global, &charge, tokens, since);
+                self.owe(global, &charge, owed);
                 return false;
             }
         }
@@ -142,6 +149,12 @@ impl Settlement {
     async fn pay_check(self: &Rc<Self>, mut check: OwedCheck) -> bool {
         let (stats, at) = (&self.outage.stats, check.admitted_at);
         let flights: Vec<_> = check.charges.iter().map(|it| self.begin_flight(false, it, it.take)).collect();
+        // No retry would find its record any more, so it joins the sums of its buckets, which refill and take less room.
+        if check.unanswered_since.is_none() && self.outage.local.now() - at > RECORD_SECONDS * 1_000_000 {
+            check.charges.iter().for_each(|charge| self.owe(false, charge, Owed::new(charge.take, at)));
+            flights.into_iter().for_each(Flight::finish);
+            return true;
+        }
         let resets = self.read_resets(false, &check.charges).await;
         let now = self.outage.local.now();
         // Its record would have expired by now, so sending it again might charge it twice.

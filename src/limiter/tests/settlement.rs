@@ -192,3 +192,75 @@ fn the_policy_answers_if_deciding_a_split_request_panics() {
         });
     }
 }
+
+#[test]
+fn a_connection_that_has_gone_silent_does_not_hold_up_settlement() {
+    with_paused_clock(async || {
+        let region = Region::new(QUOTA);
+        let replica = region.replica();
+        replica.set_trip(Trip::Refused);
+        replica.hits("a=1", 7).await;
+        replica.set_trip(Trip::Lost { after: Duration::from_secs(60), arrived: false });
+        sleep_millis(3000).await;
+        replica.set_trip(HEALTHY);
+        assert_eq!(region.used("a=1").await, 7);
+    });
+}
+
+#[test]
+fn a_short_refund_is_dropped_after_ten_seconds_though_other_calls_keep_failing() {
+    with_paused_clock(async || {
+        let region = Region::new(QUOTA);
+        let replica = region.replica();
+        replica.set_trip_of("=other", Trip::Refused);
+        replica.check("a=other").await;
+        replica.hits("a=1", -500).await;
+        for _ in 0..3 {
+            sleep_millis(4000).await;
+            replica.check("a=other").await;
+        }
+        replica.hits("a=1", 400).await;
+        assert_eq!((region.used("a=1").await, replica.dropped(OwedKind::Refund, DropCause::NotCharged)), (400, 500));
+    });
+}
+
+#[test]
+fn a_token_buckets_refill_is_subtracted_once_however_its_usage_comes_to_be_owed() {
+    let refuse_writes = |it: &Decision| if it.charges[0].take == 0 { HEALTHY } else { Trip::Refused };
+    let networks: [fn(&Decision) -> Trip; 3] = [refuse_writes, |_| Trip::millis(30_000, 1), |_| Trip::Refused];
+    for (case, network) in networks.into_iter().enumerate() {
+        let (calls, idempotent) = (1000, case == 2);
+        with_paused_clock(async || {
+            let region = Region::new("{key: a, limits: [{rate: 3600/hour}]}");
+            let replica = region.replica();
+            replica.regional.set_network(network);
+            let ids: Vec<_> = (0..calls).map(|id| id.to_string()).collect();
+            let send = |id: &String| {
+                let (replica, id) = (replica.clone(), id.clone());
+                async move {
+                    replica.send(Request { request_id: idempotent.then_some(id.as_bytes()), ..request("a=1") }).await
+                }
+            };
+            assert!(futures_util::future::join_all(ids.iter().map(send)).await.iter().all(Checked::allowed));
+            sleep_millis(200_000).await;
+            replica.set_trip(HEALTHY);
+            sleep_millis(37_000).await;
+            let used = region.used("a=1").await;
+            assert!((calls - 242..=calls - 205).contains(&used), "case {case}: {used} tokens in use after 240 s");
+        });
+    }
+}
+
+#[test]
+fn several_hits_on_a_short_rate_limit_count_once_in_the_next_outage() {
+    with_paused_clock(async || {
+        let region = Region::new("{key: a, rate_limit: {unit: minute, requests_per_unit: 1000}}");
+        let replica = region.replica();
+        replica.set_trip(Trip::Refused);
+        replica.hits("a=1", 400).await;
+        replica.set_trip(HEALTHY);
+        assert_eq!(region.used("a=1").await, 400);
+        replica.set_trip(Trip::Refused);
+        assert_eq!(replica.admitted("a=1", 700).await, 600);
+    });
+}

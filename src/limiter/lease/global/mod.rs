@@ -101,12 +101,11 @@ impl GlobalBudgets {
     /// Returns tokens to the pool, because another part refused their request.
     pub fn undo(self: &Rc<Self>, lease: &RegionLease, tokens: i64, record: Option<IdempotencyRecord>) {
         lease.state.lock().account.undo(tokens);
-        let (this, bucket, deposit) = (self.clone(), lease.charge(0), pool_charge(lease, 0).refund(tokens));
-        self.context.tasks.spawn(async move { this.deposit(bucket, deposit, record).await });
+        self.context.tasks.spawn(self.clone().deposit(lease.charge(0), pool_charge(lease, 0).refund(tokens), record));
     }
 
     /// Puts tokens into the pool, and returns whether they are there. If not, they go back to the global `bucket`.
-    async fn deposit(&self, bucket: Charge, deposit: Charge, record: Option<IdempotencyRecord>) -> bool {
+    async fn deposit(self: Rc<Self>, bucket: Charge, deposit: Charge, record: Option<IdempotencyRecord>) -> bool {
         let (refund, LeaseContext { stores, settlement, .. }) = (bucket.refund(-deposit.take), &self.context);
         match stores.regional.deliver(Decision { charges: vec![deposit], record }, ApplyBy::AnyTime).await {
             Fate::Applied(_) => return true,
@@ -180,8 +179,8 @@ impl TokenSource for BudgetSource {
         let Some(answer) = renewal::draw(&self.budgets.context, true, lease, tokens).await else {
             return (tokens, None);
         };
-        let deposit = pool_charge(lease, 0).refund(answer.taken);
-        let arrived = answer.taken == 0 || self.budgets.deposit(lease.charge(0), deposit, None).await;
+        let deposit = self.budgets.clone().deposit(lease.charge(0), pool_charge(lease, 0).refund(answer.taken), None);
+        let arrived = answer.taken == 0 || self.budgets.context.tasks.wait_briefly(deposit).await == Some(true);
         (tokens, arrived.then_some(answer))
     }
 
@@ -193,10 +192,16 @@ impl TokenSource for BudgetSource {
             pool.refund(1),
             Charge { need: 1, taking: Taking::UpTo, role: Role::Advisory, ..pool },
         ];
-        let context = &self.budgets.context;
-        match context.stores.regional.deliver(Decision { charges, record: None }, ApplyBy::AnyTime).await {
-            Fate::Applied(outcome) => renewal::refund(context, true, lease, outcome.readings[2].taken).await,
-            _ => LeaseStats { lost: tokens as u64, ..LeaseStats::default() },
-        }
+        let (context, bucket) = (self.budgets.context.clone(), lease.charge(0));
+        let withdrawal = async move {
+            match context.stores.regional.deliver(Decision { charges, record: None }, ApplyBy::AnyTime).await {
+                Fate::Applied(outcome) => {
+                    Some(renewal::refund(&context, true, bucket, outcome.readings[2].taken).await)
+                }
+                _ => None,
+            }
+        };
+        let returned = self.budgets.context.tasks.wait_briefly(withdrawal).await.flatten();
+        returned.unwrap_or(LeaseStats { lost: tokens as u64, ..LeaseStats::default() })
     }
 }

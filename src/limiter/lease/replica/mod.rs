@@ -148,6 +148,6 @@ impl TokenSource for BucketSource {
     }
 
     async fn give_back(&self, lease: &ReplicaLease, tokens: i64) -> LeaseStats {
-        renewal::refund(&self.leases.context, self.global, lease, tokens).await
+        renewal::refund(&self.leases.context, self.global, lease.charge(0), tokens).await
     }
 }
