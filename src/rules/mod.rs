@@ -47,7 +47,7 @@ pub use set::{Domain, RuleSet};
 pub use settings::{Capabilities, RuleSettings};
 
 /// One entry of a descriptor. Neither part need be UTF-8.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Entry<'a> {
     pub key: &'a [u8],
     pub value: &'a [u8],

@@ -33,12 +33,12 @@ pub fn decode(message: &[u8]) -> Result<Request<'_>, DecodeError> {
                 return Err(InvalidRequest::TooManyDescriptors.into());
             }
             Field::Bytes(rate_limit_request::DESCRIPTORS, message) => {
-                let descriptor = decode_descriptor(message)?;
+                let descriptor = push_default(&mut request.descriptors);
+                decode_descriptor(message, descriptor)?;
                 entries += descriptor.entries.len();
                 if entries > MAX_TOTAL_ENTRIES {
                     return Err(InvalidRequest::TooManyEntriesInAll.into());
                 }
-                request.descriptors.push(descriptor);
             }
             Field::Number(rate_limit_request::HITS_ADDEND, hits) => request.hits = hits as u32,
             _ => {}
@@ -48,15 +48,22 @@ pub fn decode(message: &[u8]) -> Result<Request<'_>, DecodeError> {
     Ok(request)
 }
 
+/// Items are filled in where they stay, because copying each out of a `Result` took most of the time to decode.
 #[inline]
-fn decode_descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
-    let mut descriptor = Descriptor::default();
+fn push_default<T: Default>(items: &mut Vec<T>) -> &mut T {
+    let index = items.len();
+    items.push(T::default());
+    &mut items[index]
+}
+
+#[inline]
+fn decode_descriptor<'a>(message: &'a [u8], descriptor: &mut Descriptor<'a>) -> Result<(), DecodeError> {
     each_field(message, |field| {
         match field {
             Field::Bytes(descriptor::ENTRIES, _) if descriptor.entries.len() == MAX_ENTRIES => {
                 return Err(InvalidRequest::TooManyEntries.into());
             }
-            Field::Bytes(descriptor::ENTRIES, message) => descriptor.entries.push(decode_entry(message)?),
+            Field::Bytes(descriptor::ENTRIES, message) => decode_entry(message, push_default(&mut descriptor.entries))?,
             Field::Bytes(descriptor::LIMIT, message) => descriptor.limit = Some(decode_override(message)?),
             Field::Bytes(descriptor::HITS_ADDEND, message) => {
                 descriptor.hits = Some(number(message, integer_value::VALUE)?)
@@ -65,8 +72,7 @@ fn decode_descriptor(message: &[u8]) -> Result<Descriptor<'_>, DecodeError> {
             _ => {}
         }
         Ok(())
-    })?;
-    Ok(descriptor)
+    })
 }
 
 fn decode_override(message: &[u8]) -> Result<Override, DecodeError> {
@@ -87,8 +93,7 @@ fn decode_override(message: &[u8]) -> Result<Override, DecodeError> {
 }
 
 #[inline]
-fn decode_entry(message: &[u8]) -> Result<Entry<'_>, DecodeError> {
-    let mut entry = Entry { key: &[], value: &[] };
+fn decode_entry<'a>(message: &'a [u8], entry: &mut Entry<'a>) -> Result<(), DecodeError> {
     each_field(message, |field| {
         match field {
             Field::Bytes(entry::KEY, key) => entry.key = key,
@@ -96,8 +101,7 @@ fn decode_entry(message: &[u8]) -> Result<Entry<'_>, DecodeError> {
             _ => {}
         }
         Ok(())
-    })?;
-    Ok(entry)
+    })
 }
 
 /// Reads the integer field `wanted`, which is 0 if absent.
