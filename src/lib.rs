@@ -11,10 +11,11 @@
 //! | `api` | Decodes gRPC and HTTP calls, and encodes the answers |
 //! | `limiter` | Turns a request into charges, sends them to a store and builds the answer |
 //! | `rules` | Loads the rules, and finds those that match a descriptor |
+//! | `controls` | Holds the overrides, grants and blocks, and finds those that apply to a descriptor |
 //! | `store` | Keeps the buckets, in Redis or in memory |
 //! | `bucket` | Holds the arithmetic of the algorithms |
 //! | `telemetry` | Exports metrics and traces |
-//! | `fleet` | Shares heartbeats, activity and the kill switch between replicas |
+//! | `fleet` | Shares heartbeats, activity, controls and the kill switch between replicas |
 //! | `operate` | Runs an operator's actions, for the admin port and the command line |
 //! | `rehearse` | Runs test files and access logs through the limiter, on a virtual clock |
 //! | `settings` | Helps the other modules read flags and environment variables |
@@ -29,6 +30,8 @@ pub mod bucket;
 pub mod cli;
 #[doc(hidden)]
 pub mod clock;
+#[doc(hidden)]
+pub mod controls;
 #[doc(hidden)]
 pub mod fleet;
 #[doc(hidden)]

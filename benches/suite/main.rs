@@ -64,7 +64,7 @@ struct Options {
 
     /// A setting for that tidegate, in place of the default
     #[arg(long, value_name = "NAME=VALUE")]
-    env: Vec<tidegate::cli::rules::EntryArgument>,
+    env: Vec<tidegate::cli::entry::EntryArgument>,
 
     /// How many buckets the memory suite and the flood of distinct values make
     #[arg(long, default_value = "10000000", value_parser = clap::value_parser!(u64).range(100_000..))]

@@ -141,6 +141,15 @@ impl Limit {
         Limit { allows_debt: true, stamp: stamp(self.shape, self.capacity, true), ..self }
     }
 
+    /// This limit as editing its count would leave it. Without `burst`, a token bucket whose burst was its count gets
+    /// the new count, and any other bucket keeps its burst.
+    pub fn with_count(&self, count: u64, burst: Option<u64>) -> Limit {
+        let follows_count = self.algorithm == Algorithm::TokenBucket && self.capacity == self.count;
+        let kept_burst = (!follows_count && self.capacity > 0).then_some(self.capacity);
+        let limit = Limit::new(self.algorithm, count, self.period, burst.or(kept_burst));
+        if self.allows_debt { limit.with_debt() } else { limit }
+    }
+
     pub fn algorithm(&self) -> Algorithm {
         self.algorithm
     }
@@ -191,9 +200,9 @@ fn stamp(shape: Shape, capacity: u64, allows_debt: bool) -> u32 {
 
 /// The rate as a fraction whose terms multiply exactly in Lua: the true rate if that fits, else just below it.
 fn refill(count: u64, micros: i64) -> Shape {
-    let (count, period) = (u128::from(count.max(1)), micros as u128);
+    let (count, period) = (count.max(1), micros as u64);
     let divisor = gcd(count, period);
-    let (count, period, exact) = (count / divisor, period / divisor, EXACT as u128);
+    let (count, period, exact) = (u128::from(count / divisor), u128::from(period / divisor), EXACT as u128);
     let (tokens, micros) = if count * period <= exact {
         (count, period)
     } else if count >= period {
@@ -206,6 +215,6 @@ fn refill(count: u64, micros: i64) -> Shape {
     Shape::Refill { tokens: tokens as i64, micros: micros as i64 }
 }
 
-fn gcd(a: u128, b: u128) -> u128 {
+fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -1,5 +1,6 @@
 //! Parses the command line, and runs the command that it names.
 
+pub mod entry;
 pub mod operate;
 mod rehearse;
 pub mod rules;

@@ -159,13 +159,15 @@ impl FleetClient {
         }
     }
 
-    /// Sets the kill switch here and in Redis, and waits for the other replicas to confirm it.
-    pub async fn set_switch(&self, domain: &Domain, value: KillSwitch) -> FanoutResult {
+    /// Sets the kill switch here and in Redis, and waits for the other replicas to confirm it. Returns its earlier
+    /// value too.
+    pub async fn set_switch(&self, domain: &Domain, value: KillSwitch) -> (KillSwitch, FanoutResult) {
         // Read Redis first, so that the new timestamp is later than that of any write not yet seen here.
         let mut list = self.list_replicas(domain).await;
-        let switch = self.fleet.with_switch(&domain.name, |switch| {
+        let (before, switch) = self.fleet.with_switch(&domain.name, |switch| {
+            let before = switch.value();
             switch.set(value, Instant::now());
-            switch.record()
+            (before, switch.record())
         });
         let mut error = list.error;
         if let (Some(keys), Some(switch)) = (self.keys(domain), switch) {
@@ -189,7 +191,7 @@ impl FleetClient {
         for replica in list.replicas {
             if confirmed(&replica) { &mut fanout.reached } else { &mut fanout.silent }.push(replica.health.id);
         }
-        fanout
+        (before, fanout)
     }
 
     /// The last minute's traffic over all replicas. They publish theirs only when asked, so this takes a heartbeat.

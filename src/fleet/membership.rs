@@ -199,7 +199,7 @@ impl Membership {
     ) -> Result<(), StoreError> {
         let (fleet, request) = (&self.fleet, &reply.activity_request);
         if request.is_some() && fleet.with_state(domain, |state| state.answered_request != *request) {
-            let rows = rows_per_replica(fleet.0.engine.controls().replicas(domain));
+            let rows = rows_per_replica(fleet.0.engine.fleet().replicas(domain));
             keys.publish_activity(&fleet.0.id, reply.now, &fleet.0.tracker.activity(domain, rows)).await?;
             fleet.with_state(domain, |state| state.answered_request.clone_from(request));
         }
@@ -223,10 +223,10 @@ impl Membership {
                 (domain.clone(), count.count())
             })
         };
-        let (controls, counts) = (self.fleet.0.engine.controls(), self.list.domains.keys().map(count).collect());
+        let (view, counts) = (self.fleet.0.engine.fleet(), self.list.domains.keys().map(count).collect());
         match self.scope {
-            Scope::Regional => controls.set_replicas(counts),
-            Scope::Global => controls.set_regions(counts),
+            Scope::Regional => view.set_replicas(counts),
+            Scope::Global => view.set_regions(counts),
         }
     }
 

@@ -1,10 +1,11 @@
-//! Coordinates the replicas through Redis: their heartbeats, the kill switch, and their recent traffic for `top`.
+//! Coordinates the replicas through Redis: their heartbeats, controls and kill switches, and their traffic for `top`.
 //!
 //! Each replica sends one heartbeat a second, however many domains it serves. The reply says whether the `roster` has
 //! changed, and carries each new `event`. A domain's own keys are read only when `polls` finds a reason to.
 
 mod activity;
 mod client;
+mod controls;
 mod degraded;
 mod event;
 mod heartbeat;
@@ -29,10 +30,11 @@ pub use activity::{
     Activity, BucketActivity, MAX_ROWS, RequestCounts, RuleActivity, STEP, STEPS, Unmatched, UnmatchedCounts,
 };
 pub use client::{FanoutResult, FleetClient, ReplicaList, Survey};
+pub use controls::{ControlStore, WriteError};
 pub use degraded::DegradedCalls;
 pub use kill_switch::KillSwitch;
 pub use outage::Outage;
-pub use replica::{ReplicaDetails, ReplicaHealth, ReplicaReport, ServedDomain};
+pub use replica::{ReplicaDetails, ReplicaHealth, ReplicaReport, ServedDomain, host_name};
 
 use self::activity::ActivityTracker;
 use self::degraded::DegradationMonitor;
@@ -136,8 +138,8 @@ impl Fleet {
 
     /// How many replicas and regions share a domain's limits, or none in a process that has not joined.
     pub fn replicas_and_regions(&self, domain: &str) -> Option<(u32, u32)> {
-        let controls = self.0.engine.controls();
-        self.id().map(|_| (controls.replicas(domain), controls.regions(domain)))
+        let view = self.0.engine.fleet();
+        self.id().map(|_| (view.replicas(domain), view.regions(domain)))
     }
 
     /// A snapshot of the rules that may be held across an `await`.
@@ -158,7 +160,7 @@ impl Fleet {
         if switch.value() != before {
             tracing::warn!(domain, position = switch.value().name(), "the kill switch has been turned");
             let modes = domains.iter().filter_map(|(name, state)| Some((name.clone(), state.switch.value().mode()?)));
-            self.0.engine.controls().set_switches(modes.collect());
+            self.0.engine.fleet().set_switches(modes.collect());
             self.0.switch_changes.fetch_add(1, Ordering::Relaxed);
         }
         result
@@ -179,6 +181,7 @@ impl Fleet {
             open_breakers: nodes.iter().filter(|node| node.breaker_open).count(),
             reload_error: engine.rules().report().error.map(|error| truncate(&error, MAX_ERROR_CHARS).into_owned()),
             degraded: self.0.degradation.current(),
+            controls: engine.controls().problem(),
             newest_event: None,
         }
     }

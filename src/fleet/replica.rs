@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{DegradedCalls, KillSwitch, Outage, Unmatched};
+use crate::controls::SyncProblem;
 use crate::rules::Mode;
 
 /// What a replica sends in each heartbeat. It is stored in Redis as JSON, which other releases read too.
@@ -19,6 +20,9 @@ pub struct ReplicaHealth {
     pub open_breakers: usize,
     pub reload_error: Option<String>,
     pub degraded: Vec<DegradedCalls>,
+    /// Why its overrides, grants and blocks may not be the stored ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controls: Option<SyncProblem>,
     /// The position in the log of the last event that it has acted on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub newest_event: Option<i64>,
@@ -88,8 +92,11 @@ pub(super) fn compare_rules(replicas: &mut [ReplicaReport]) {
 
 /// The host's name, which is the pod's in Kubernetes, and a random part that tells its processes apart.
 pub(super) fn new_id() -> String {
-    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "replica".into());
-    format!("{}-{:06x}", host.trim(), rand::random::<u32>() >> 8)
+    format!("{}-{:06x}", host_name().as_deref().unwrap_or("replica"), rand::random::<u32>() >> 8)
+}
+
+pub fn host_name() -> Option<String> {
+    Some(std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?.trim().to_owned())
 }
 
 #[cfg(test)]

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::carry_over::CarryOver;
-use super::controls::Controls;
+use super::fleet_view::FleetView;
 use super::lease::{LeaseStats, LeaseTables, LeaseTier};
 use super::outage::{OutageReport, OutageState, OwedKind, OwedTotals};
 use super::settings::LimiterSettings;
 use crate::bucket::Key;
+use crate::controls::LiveControls;
 use crate::rules::{Domain, LiveRules, Mode};
 use crate::store::Stores;
 
@@ -16,7 +17,8 @@ pub struct Engine {
     pub(super) settings: LimiterSettings,
     rules: LiveRules,
     stores: Stores,
-    pub(super) controls: Arc<Controls>,
+    pub(super) fleet: Arc<FleetView>,
+    controls: LiveControls,
     pub(super) outage: Arc<OutageState>,
     pub(super) leases: LeaseTables,
     pub(super) carry_over: Arc<CarryOver>,
@@ -31,14 +33,19 @@ impl Engine {
     pub(super) fn seeded(settings: LimiterSettings, rules: LiveRules, stores: Stores, seed: u64) -> Arc<Engine> {
         let outage = Arc::new(OutageState::new(stores.local()));
         let (leases, carry_over) = (LeaseTables::new(seed), CarryOver::new(rules.clone(), outage.local.now()));
-        Arc::new(Engine { settings, rules, stores, controls: Arc::default(), outage, leases, carry_over })
+        let controls = LiveControls::default();
+        Arc::new(Engine { settings, rules, stores, fleet: Arc::default(), controls, outage, leases, carry_over })
     }
 
     pub fn rules(&self) -> &LiveRules {
         &self.rules
     }
 
-    pub fn controls(&self) -> &Controls {
+    pub fn fleet(&self) -> &FleetView {
+        &self.fleet
+    }
+
+    pub fn controls(&self) -> &LiveControls {
         &self.controls
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::controls::Controls;
+use super::fleet_view::FleetView;
 use super::outage::OutageState;
 use super::plan::Route;
 use super::result::ChargeResult;
@@ -44,12 +44,12 @@ pub enum Prepared {
 /// One thread's way to answer by policy.
 pub struct Fallback {
     outage: Arc<OutageState>,
-    controls: Arc<Controls>,
+    fleet: Arc<FleetView>,
 }
 
 impl Fallback {
-    pub fn new(outage: Arc<OutageState>, controls: Arc<Controls>) -> Fallback {
-        Fallback { outage, controls }
+    pub fn new(outage: Arc<OutageState>, fleet: Arc<FleetView>) -> Fallback {
+        Fallback { outage, fleet }
     }
 
     /// Applies the policy, and starts the fallback bucket from the last reading if the policy needs one.
@@ -62,14 +62,14 @@ impl Fallback {
                 return Prepared::Answer(ChargeResult { wait: Some(UNAVAILABLE_WAIT), ..ChargeResult::default() });
             }
             // A slot's release may reach another replica, so only a lone replica can count slots.
-            _ if charge.limit.algorithm() == Algorithm::Concurrent => match self.controls.is_only_replica(domain) {
+            _ if charge.limit.algorithm() == Algorithm::Concurrent => match self.fleet.is_only_replica(domain) {
                 true => 1,
                 false if charge.most_used() < 0 => 1,
                 false => return Prepared::Answer(ChargeResult::passed()),
             },
             Policy::Local => 1,
-            Policy::Share if error == StoreError::GlobalUnreachable => self.controls.regions(domain),
-            Policy::Share => self.controls.sharers(domain, route.global),
+            Policy::Share if error == StoreError::GlobalUnreachable => self.fleet.regions(domain),
+            Policy::Share => self.fleet.sharers(domain, route.global),
         };
         let weighted = |tokens: i64| tokens.saturating_mul(sharers.into()).clamp(-MAX_TOKENS, MAX_TOKENS);
         let owed = || weighted(self.outage.debts(route.global).unrecorded(&charge.key));

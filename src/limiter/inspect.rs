@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::answer::{self, BucketReport};
 use super::carry_over::{self, ReachedBucket};
 use super::dispatch::Dispatcher;
+use super::engine::Engine;
 use super::outage::REGION_SUFFIX;
 use super::plan::ChargeMeta;
 use super::reset_marker;
@@ -20,12 +21,16 @@ use crate::store::{ApplyBy, StoreError};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A charge that needs what one hit would need, and takes nothing.
+type Probe<'r> = (Charge, ChargeMeta<'r>);
+
 pub async fn read<'r>(
     dispatcher: &Dispatcher,
     domain: &'r Domain,
     entries: &[Entry<'_>],
+    probes: Vec<Probe<'r>>,
 ) -> Result<Vec<BucketReport<'r>>, StoreError> {
-    let (probes, mut reports) = (probes(domain, entries), Vec::new());
+    let mut reports = Vec::new();
     if let Some(importer) = &dispatcher.importer {
         let buckets = probes.iter().map(|(charge, meta)| ReachedBucket { charge, rule: meta.rule, entries });
         join_all(importer.start(domain, buckets)).await;
@@ -38,8 +43,8 @@ pub async fn read<'r>(
     Ok(reports)
 }
 
-pub async fn reset(dispatcher: &Dispatcher, domain: &Domain, entries: &[Entry<'_>]) -> Result<(), StoreError> {
-    for (probe, meta) in probes(domain, entries) {
+pub async fn reset(dispatcher: &Dispatcher, probes: &[Probe<'_>]) -> Result<(), StoreError> {
+    for (probe, meta) in probes {
         let store = dispatcher.stores.get(meta.rule.global);
         // The markers go first, so that no replica adds older usage to the bucket once it is full.
         if probe.limit.is_quota() || probe.limit.allows_debt() {
@@ -47,10 +52,10 @@ pub async fn reset(dispatcher: &Dispatcher, domain: &Domain, entries: &[Entry<'_
                 let decision = Rc::new(Decision { charges: vec![charge], record: None });
                 store.send(decision, Instant::now() + TIMEOUT, ApplyBy::CallerTimeout).map_err(|it| it.error)
             };
-            let now = send(reset_marker::read(&probe)).await?.now;
-            send(reset_marker::write(&probe, now)).await?;
-            if carry_over::is_imported(meta.rule, &probe) {
-                send(carry_over::marker(&probe)).await?;
+            let now = send(reset_marker::read(probe)).await?.now;
+            send(reset_marker::write(probe, now)).await?;
+            if carry_over::is_imported(meta.rule, probe) {
+                send(carry_over::marker(probe)).await?;
             }
         }
         store.store.delete(&probe.key).await?;
@@ -62,13 +67,21 @@ pub async fn reset(dispatcher: &Dispatcher, domain: &Domain, entries: &[Entry<'_
     Ok(())
 }
 
-/// One charge for each bucket that the descriptor reaches. Each needs what one hit would need, and takes nothing.
-fn probes<'r>(domain: &'r Domain, entries: &[Entry<'_>]) -> Vec<(Charge, ChargeMeta<'r>)> {
-    let probe = |(rule, unenforced, cost): (&'r Rule, bool, u64)| {
-        let need = if rule.limit.allows_debt() { 1 } else { cost as i64 };
-        let key = rule.key(entries, unenforced, &mut BytesMut::new());
-        let meta = ChargeMeta::new(rule, 0, Policy::Error, unenforced || rule.shadow);
-        (Charge { take: 0, ..Charge::new(key, rule.limit, need) }, meta)
-    };
-    domain.lookup(entries, None).reached().map(probe).collect()
+/// One probe for each bucket that the descriptor reaches under the rules that `is_chosen` picks.
+pub fn probes<'r>(
+    engine: &Engine,
+    domain: &'r Domain,
+    entries: &[Entry<'_>],
+    is_chosen: impl Fn(&Rule) -> bool,
+) -> Vec<Probe<'r>> {
+    engine.controls().with_domain(&domain.name, |controls| {
+        let probe = |(rule, unenforced, cost): (&'r Rule, bool, u64)| {
+            let need = if rule.limit.allows_debt() { 1 } else { cost as i64 };
+            let key = rule.key(entries, unenforced, &mut BytesMut::new());
+            let (limit, adjustment) = controls.limit(rule, entries);
+            let meta = ChargeMeta::new(rule, 0, Policy::Error, unenforced || rule.shadow, adjustment);
+            (Charge { take: 0, ..Charge::new(key, limit, need) }, meta)
+        };
+        domain.lookup(entries, None).reached().filter(|(rule, ..)| is_chosen(rule)).map(probe).collect()
+    })
 }

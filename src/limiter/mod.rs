@@ -8,10 +8,10 @@
 mod answer;
 mod carry_over;
 mod client;
-mod controls;
 mod dispatch;
 mod engine;
 mod fallback;
+mod fleet_view;
 mod inspect;
 mod lease;
 mod outage;
@@ -31,8 +31,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use answer::{Answer, BucketOutcome, BucketReport, Reason, Refusal, Status, Verdict, ceil_millis, ceil_seconds};
-pub use controls::Controls;
 pub use engine::Engine;
+pub use fleet_view::FleetView;
 pub use lease::{LeaseStats, LeaseTier};
 pub use outage::{DropCause, OutageReport, OwedKind, OwedTotals};
 pub use request::{
@@ -44,7 +44,8 @@ use tokio::time::Instant;
 use self::carry_over::ReachedBucket;
 use self::dispatch::Dispatcher;
 use self::plan::Planner;
-use crate::rules::{Domain, Entry, Mode, RuleSet};
+use crate::controls::LiveControls;
+use crate::rules::{Domain, Entry, Mode, Rule, RuleSet};
 use crate::store::{Connections, ScriptObserver, StoreError};
 
 /// How long a replica that is stopping goes on sending what it owes.
@@ -108,6 +109,10 @@ impl Limiter {
         held.clone()
     }
 
+    pub fn controls(&self) -> &LiveControls {
+        self.engine.controls()
+    }
+
     pub async fn decide<'r>(
         &self,
         rules: &'r Arc<RuleSet>,
@@ -118,10 +123,12 @@ impl Limiter {
         request.validate().inspect_err(|_| self.reject(Rejection::Invalid))?;
         let (engine, settings) = (&self.engine, &self.engine.settings);
         let domain = rules.domain(request.domain);
-        let mode = domain.map_or(Mode::Enforce, |domain| engine.mode(domain, engine.controls().switch(&domain.name)));
+        let mode = domain.map_or(Mode::Enforce, |domain| engine.mode(domain, engine.fleet().switch(&domain.name)));
         let answer = match domain {
             Some(domain) if mode != Mode::Off => {
-                let (plan, decision) = self.planner.borrow_mut().plan(rules, domain, request, settings);
+                let (plan, decision) = engine.controls().with_domain(&domain.name, |controls| {
+                    self.planner.borrow_mut().plan(rules, domain, controls, request, settings)
+                });
                 let timeout = request.time_for_store(waited).min(settings.store_timeout);
                 if let Some(importer) = &self.dispatcher.importer {
                     let buckets = decision.charges.iter().zip(&plan.metas).map(|(charge, meta)| ReachedBucket {
@@ -171,17 +178,30 @@ impl Limiter {
         domain: &'r Domain,
         entries: &[Entry<'_>],
     ) -> Result<Vec<BucketReport<'r>>, StoreError> {
-        inspect::read(&self.dispatcher, domain, entries).await
+        self.inspect_some(domain, entries, |_| true).await
     }
 
-    /// Refills a descriptor's buckets, and reports them as they then are.
+    /// The same for only the rules that `is_chosen` picks.
+    pub async fn inspect_some<'r>(
+        &self,
+        domain: &'r Domain,
+        entries: &[Entry<'_>],
+        is_chosen: impl Fn(&Rule) -> bool,
+    ) -> Result<Vec<BucketReport<'r>>, StoreError> {
+        let probes = inspect::probes(&self.engine, domain, entries, is_chosen);
+        inspect::read(&self.dispatcher, domain, entries, probes).await
+    }
+
+    /// Refills the buckets that a descriptor has under the rules that `is_chosen` picks, and reports their new state.
     pub async fn reset<'r>(
         &self,
         domain: &'r Domain,
         entries: &[Entry<'_>],
+        is_chosen: impl Fn(&Rule) -> bool,
     ) -> Result<Vec<BucketReport<'r>>, StoreError> {
-        inspect::reset(&self.dispatcher, domain, entries).await?;
-        self.inspect(domain, entries).await
+        let probes = inspect::probes(&self.engine, domain, entries, is_chosen);
+        inspect::reset(&self.dispatcher, &probes).await?;
+        inspect::read(&self.dispatcher, domain, entries, probes).await
     }
 
     /// Gives unspent leases back, and sends the stores what they are owed. Call it after the last decision.

@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, ActionError, Operator, RuleSummary, choose_domain};
+use super::controls::check_reason;
+use super::{Action, ActionError, ControlSummary, Operator, RuleSummary, choose_domain};
+use crate::controls::{AuditEntry, Control, quoted};
 use crate::limiter::{BucketOutcome, BucketReport, InvalidRequest, MAX_ENTRIES, ceil_millis};
-use crate::rules::{Domain, Entry, Mismatch, RuleSet};
+use crate::rules::{Domain, Entry, Mismatch, Rule, RuleSet};
 use crate::store::StoreError;
 
 /// Reads a descriptor's buckets without spending from them.
@@ -13,7 +15,19 @@ pub struct Inspect(pub Target);
 
 /// Refills a descriptor's buckets, and reports their new state.
 #[derive(Serialize, Deserialize)]
-pub struct Reset(pub Target);
+#[serde(deny_unknown_fields)]
+pub struct Reset {
+    pub domain: Option<String>,
+    pub entries: Vec<TargetEntry>,
+    /// The name or rule id of the only limit to refill.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<String>,
+    /// Whether only to report the buckets that would be refilled.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dry_run: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
 
 /// The descriptor that an action applies to.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +51,12 @@ pub struct BucketsReport {
     pub version: u64,
     pub digest: String,
     pub buckets: Vec<BucketStatus>,
+    /// The blocks that cover the descriptor, and refuse it whatever its buckets hold.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blocks: Vec<ControlSummary>,
+    /// Whether these are the buckets that a reset would refill.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dry_run: bool,
     /// Why no limit applies, if none does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mismatch: Option<Mismatch>,
@@ -50,6 +70,9 @@ pub struct BucketsReport {
 pub struct BucketStatus {
     pub rule: RuleSummary,
     pub key: String,
+    /// The override and the grants that make the capacity differ from the rule's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub controls: Vec<ControlSummary>,
     pub capacity: u64,
     /// It exceeds the capacity while the bucket is in debt.
     pub used: u64,
@@ -71,16 +94,18 @@ impl Action for Inspect {
     type Report = BucketsReport;
 
     async fn run(self, operator: &Operator, rules: &RuleSet) -> Result<BucketsReport, ActionError> {
-        let (domain, entries) = self.0.resolve(rules)?;
-        Ok(BucketsReport::new(
-            domain,
-            &entries,
-            &operator.limiter.inspect(domain, &entries).await.map_err(unavailable)?,
-        ))
+        let (domain, entries) = resolve(rules, &self.0.domain, &self.0.entries)?;
+        operator.read_controls_if_command().await;
+        let buckets = operator.limiter.inspect(domain, &entries).await.map_err(unavailable)?;
+        Ok(BucketsReport::new(operator, domain, &entries, &buckets))
     }
 
-    fn target(&self) -> Option<&Target> {
-        Some(&self.0)
+    fn domain_of_rules(&self) -> Option<&Option<String>> {
+        Some(&self.0.domain)
+    }
+
+    fn changes_anything(&self) -> bool {
+        false
     }
 }
 
@@ -88,31 +113,65 @@ impl Action for Reset {
     type Report = BucketsReport;
 
     async fn run(self, operator: &Operator, rules: &RuleSet) -> Result<BucketsReport, ActionError> {
-        let (domain, entries) = self.0.resolve(rules)?;
-        let buckets = operator.limiter.reset(domain, &entries).await.map_err(unavailable)?;
-        tracing::info!(domain = domain.name, buckets = buckets.len(), "an operator has refilled buckets");
-        let silent_replicas = operator.fleet.announce_reset(&buckets).await.map_err(|error| {
+        let ((domain, entries), reason) = (resolve(rules, &self.domain, &self.entries)?, check_reason(self.reason)?);
+        let is_chosen =
+            |rule: &Rule| self.limit.as_ref().is_none_or(|name| rule.id == *name || rule.name.as_ref() == Some(name));
+        let reached: Vec<_> = domain.lookup(&entries, None).reached().map(|(rule, ..)| rule).collect();
+        if let Some(name) = self.limit.as_ref().filter(|_| !reached.iter().any(|rule| is_chosen(rule))) {
+            let names: Vec<_> = reached.iter().map(|rule| rule.name.as_deref().unwrap_or(&rule.id)).collect();
+            let names = if names.is_empty() { "none".into() } else { names.join(", ") };
+            return Err(format!("the descriptor reaches no limit called {}; it reaches: {names}", quoted(name)).into());
+        }
+
+        operator.read_controls_if_command().await;
+        let before = operator.limiter.inspect_some(domain, &entries, is_chosen).await.map_err(unavailable)?;
+        if self.dry_run || before.is_empty() {
+            return Ok(BucketsReport {
+                dry_run: self.dry_run,
+                ..BucketsReport::new(operator, domain, &entries, &before)
+            });
+        }
+        let buckets = operator.limiter.reset(domain, &entries, is_chosen).await.map_err(unavailable)?;
+        let shown = entries.iter().map(|&it| format!("{}={}", String::from_utf8_lossy(it.key), domain.shown(it)));
+        let target: Vec<_> = shown.chain(self.limit.iter().map(|limit| format!("--limit {limit}"))).collect();
+        let entry = operator.audit_entry(domain, "reset", target.join(" "), reason.as_deref());
+        let recorded = operator.record(AuditEntry { before: Some(describe_usage(&before)), ..entry });
+        let ((), announced) = tokio::join!(recorded, operator.fleet.announce_reset(&buckets));
+        let silent_replicas = announced.map_err(|error| {
             ActionError::StoreUnavailable(format!(
                 "the buckets are refilled, but no other replica has confirmed it: {error}"
             ))
         })?;
-        Ok(BucketsReport { silent_replicas, ..BucketsReport::new(domain, &entries, &buckets) })
+        Ok(BucketsReport { silent_replicas, ..BucketsReport::new(operator, domain, &entries, &buckets) })
     }
 
-    fn target(&self) -> Option<&Target> {
-        Some(&self.0)
+    fn domain_of_rules(&self) -> Option<&Option<String>> {
+        Some(&self.domain)
+    }
+
+    fn changes_anything(&self) -> bool {
+        !self.dry_run
     }
 }
 
-impl Target {
-    fn resolve<'a>(&'a self, rules: &'a RuleSet) -> Result<(&'a Domain, Vec<Entry<'a>>), ActionError> {
-        let domain = choose_domain(rules, &self.domain)?;
-        if self.entries.len() > MAX_ENTRIES {
-            return Err(ActionError::InvalidDescriptor(InvalidRequest::TooManyEntries));
-        }
-        let entry = |entry: &'a TargetEntry| Entry { key: entry.key.as_bytes(), value: entry.value.as_bytes() };
-        Ok((domain, self.entries.iter().map(entry).collect()))
+fn resolve<'a>(
+    rules: &'a RuleSet,
+    domain: &Option<String>,
+    entries: &'a [TargetEntry],
+) -> Result<(&'a Domain, Vec<Entry<'a>>), ActionError> {
+    let domain = choose_domain(rules, domain)?;
+    if entries.len() > MAX_ENTRIES {
+        return Err(ActionError::InvalidDescriptor(InvalidRequest::TooManyEntries));
     }
+    let entry = |entry: &'a TargetEntry| Entry { key: entry.key.as_bytes(), value: entry.value.as_bytes() };
+    Ok((domain, entries.iter().map(entry).collect()))
+}
+
+fn describe_usage(buckets: &[BucketReport<'_>]) -> String {
+    let describe = |BucketReport { rule, used, limit, .. }: &BucketReport<'_>| {
+        format!("{}: {used} of {} used", rule.name.as_deref().unwrap_or(&rule.id), limit.capacity())
+    };
+    buckets.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
 fn unavailable(error: StoreError) -> ActionError {
@@ -120,12 +179,21 @@ fn unavailable(error: StoreError) -> ActionError {
 }
 
 impl BucketsReport {
-    fn new(domain: &Domain, entries: &[Entry<'_>], buckets: &[BucketReport<'_>]) -> BucketsReport {
+    fn new(operator: &Operator, domain: &Domain, entries: &[Entry<'_>], buckets: &[BucketReport<'_>]) -> BucketsReport {
         let matches = domain.lookup(entries, None);
         let is_unmatched = matches.rate_limit.is_none() && matches.reached().next().is_none();
+        let live = operator.controls.live();
+        let controls_on = |rule: &Rule| {
+            let summary = |control: &Control| ControlSummary::new(domain, control, rule.global);
+            live.with_domain(&domain.name, |controls| controls.on_limit(rule, entries).iter().map(summary).collect())
+        };
+        let blocks = live.with_domain(&domain.name, |controls| {
+            controls.blocks(entries).iter().map(|block| ControlSummary::new(domain, block, false)).collect()
+        });
         let state = |bucket: &BucketReport<'_>| BucketStatus {
             rule: RuleSummary::new(bucket.rule),
             key: bucket.key.to_string(),
+            controls: controls_on(bucket.rule),
             capacity: bucket.limit.capacity(),
             used: bucket.used,
             remaining: bucket.limit.capacity().saturating_sub(bucket.used),
@@ -140,6 +208,8 @@ impl BucketsReport {
             version: domain.version,
             digest: domain.digest.clone(),
             buckets: buckets.iter().map(state).collect(),
+            blocks,
+            dry_run: false,
             mismatch: is_unmatched.then(|| domain.mismatch(entries)),
             silent_replicas: Vec::new(),
         }

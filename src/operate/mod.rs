@@ -3,7 +3,9 @@
 //! A replica runs them for its admin API, and a command runs them itself when it works straight against Redis. A new
 //! action implements [`Action`], and gets a line in `api::admin`'s table of endpoints and a subcommand.
 
+mod audit;
 mod buckets;
+mod controls;
 mod mode;
 mod rule_summary;
 mod rules;
@@ -11,21 +13,31 @@ mod status;
 mod top;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::audit::{Audit, AuditReport};
 pub use self::buckets::{BucketStatus, BucketsReport, Inspect, Reset, Target, TargetEntry};
+use self::controls::RunningImport;
+pub use self::controls::{
+    Block, ChangeReport, ControlSummary, ControlsReport, Grant, ImportOverrides, ImportProgress, ImportReport,
+    ListControls, Progress, RemoveOverride, SelectorEntries, SetOverride, Unblock,
+};
 pub use self::mode::{ModeReport, SetMode};
 pub use self::rule_summary::RuleSummary;
 pub use self::rules::ListRules;
 pub use self::status::{DomainStatus, Status, StatusReport};
 pub use self::top::{RuleChoice, Top, TopBucket, TopReport};
-use crate::fleet::{FanoutResult, Fleet, FleetClient};
-use crate::limiter::{InvalidRequest, Limiter};
+use crate::controls::SyncProblem;
+use crate::fleet::{ControlStore, FanoutResult, Fleet, FleetClient, WriteError};
+use crate::limiter::{Engine, InvalidRequest, Limiter};
 use crate::rules::{Domain, LiveRules, RuleSet};
-use crate::store::Stores;
 use crate::store::redis::Redis;
+
+/// How long a replica's report waits for the latest controls, before it makes do with those that it has.
+const CONTROLS_WAIT: Duration = Duration::from_millis(300);
 
 /// The parameters of something that an operator can ask for. A domain may be left out while only one is loaded.
 pub trait Action: Serialize + DeserializeOwned {
@@ -35,9 +47,14 @@ pub trait Action: Serialize + DeserializeOwned {
     /// Carries out the action. Callers go through [`Operator::run`], which picks the rules.
     fn run(self, operator: &Operator, rules: &RuleSet) -> impl Future<Output = Result<Self::Report, ActionError>>;
 
-    /// The descriptor that the action matches against the rules, if it has one.
-    fn target(&self) -> Option<&Target> {
+    /// The domain that was asked for, if what the action does depends on that domain's rules.
+    fn domain_of_rules(&self) -> Option<&Option<String>> {
         None
+    }
+
+    /// An action that changes nothing is open to the read-only token.
+    fn changes_anything(&self) -> bool {
+        true
     }
 }
 
@@ -49,24 +66,51 @@ pub enum ActionError {
     UnknownDomain(String),
     #[error(transparent)]
     InvalidDescriptor(InvalidRequest),
+    /// A parameter is wrong, or the change would pass a bound. Nothing was changed.
+    #[error("{0}")]
+    InvalidInput(String),
     #[error("{0}")]
     StoreUnavailable(String),
 }
 
+impl From<String> for ActionError {
+    fn from(message: String) -> ActionError {
+        ActionError::InvalidInput(message)
+    }
+}
+
+impl From<WriteError> for ActionError {
+    fn from(error: WriteError) -> ActionError {
+        ActionError::StoreUnavailable(error.to_string())
+    }
+}
+
 /// Runs actions, and holds the connections that they need. It stays on the thread that made it.
+#[derive(Clone)]
 pub struct Operator {
     rules: LiveRules,
     redis: Option<Redis>,
     global_redis: Option<Redis>,
-    fleet: FleetClient,
+    fleet: Rc<FleetClient>,
     limiter: Rc<Limiter>,
+    controls: Rc<ControlStore>,
+    import: Rc<RunningImport>,
+    /// Where the actions come from, for the audit trail.
+    caller: Rc<str>,
 }
 
 impl Operator {
     /// Call it inside a local runtime.
-    pub fn new(rules: LiveRules, stores: &Stores, fleet: Fleet, limiter: Rc<Limiter>) -> Operator {
+    pub fn new(engine: &Engine, fleet: Fleet, limiter: Rc<Limiter>, controls: Rc<ControlStore>) -> Operator {
+        let (rules, stores, fleet) = (engine.rules().clone(), engine.stores(), Rc::new(FleetClient::new(fleet)));
         let (redis, global_redis) = (stores.redis().cloned(), stores.global_redis().cloned());
-        Operator { rules, redis, global_redis, fleet: FleetClient::new(fleet), limiter }
+        Operator { rules, redis, global_redis, fleet, limiter, controls, import: Rc::default(), caller: "".into() }
+    }
+
+    /// The same operator for actions that come from `caller`, which is an address or a user.
+    pub fn called_by(&self, caller: impl std::fmt::Display) -> Operator {
+        let route = self.fleet.local().id().map_or("straight to Redis".into(), |replica| format!("through {replica}"));
+        Operator { caller: format!("{caller} {route}").into(), ..self.clone() }
     }
 
     /// Resolves once the first attempts to reach Redis have succeeded or failed.
@@ -78,6 +122,27 @@ impl Operator {
     pub async fn run<A: Action>(&self, action: A) -> Result<A::Report, ActionError> {
         let rules = self.rules.current().clone();
         action.run(self, &rules).await
+    }
+
+    /// Brings the controls up to date for a report. During an outage, a replica reports those that it applies.
+    async fn read_controls(&self) -> Result<(), ActionError> {
+        if self.fleet.local().id().is_none() {
+            return self.controls.refresh_all().await.map_err(|error| ActionError::StoreUnavailable(error.to_string()));
+        }
+        let _ = tokio::time::timeout(CONTROLS_WAIT, self.controls.refresh_all()).await;
+        match self.controls.live().problem() {
+            Some(SyncProblem::Missing) => {
+                Err(ActionError::StoreUnavailable("this replica has not been able to read the stored controls".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads the controls in a command, which does not follow them as a replica does. A failure leaves them out.
+    async fn read_controls_if_command(&self) {
+        if self.fleet.local().id().is_none() {
+            let _ = self.controls.refresh_all().await;
+        }
     }
 
     /// Whether replicas serve the domain, and all of them have other rules than this process.

@@ -52,4 +52,8 @@ impl Action for ListRules {
             rules: domain.rules_with_cost().map(listed).collect(),
         })
     }
+
+    fn changes_anything(&self) -> bool {
+        false
+    }
 }

@@ -128,4 +128,8 @@ impl Action for Top {
             unmatched: activity.unmatched.iter().take(limit).cloned().collect(),
         })
     }
+
+    fn changes_anything(&self) -> bool {
+        false
+    }
 }

@@ -30,7 +30,7 @@ pub(super) fn prefix(cache_key_prefix: &str) -> String {
 }
 
 /// `#` and the first 128 bits of the SHA-256.
-pub(super) fn hashed(value: &[u8]) -> String {
+pub fn hashed(value: &[u8]) -> String {
     let digits = Sha256::digest(value).into_iter().take(16).flat_map(|byte| [byte >> 4, byte & 15]);
     let mut text = String::with_capacity(33);
     text.push('#');
@@ -54,7 +54,8 @@ fn write_part(value: &[u8], redact: bool, mut write: impl FnMut(&str)) {
     }
 }
 
-fn write_hash(value: &[u8], write: &mut impl FnMut(&str)) {
+/// Gives `write` the text of [`hashed`], in one piece.
+pub fn write_hash(value: &[u8], write: &mut impl FnMut(&str)) {
     thread_local! {
         /// The last two values and their hashes, newest first: the same tenant is in every key of a request.
         static RECENT: RefCell<[(Vec<u8>, String); 2]> = RefCell::default();

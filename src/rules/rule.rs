@@ -36,6 +36,8 @@ pub struct Rule {
     pub(super) template: Template,
     /// While unenforced, it uses a `!shadow` key, because another rule uses the real one.
     pub(super) needs_shadow_key: bool,
+    /// Whether another rule has the same name, and other keys or another scope.
+    pub(super) has_ambiguous_name: bool,
     pub(super) stat_path: OnceLock<Vec<String>>,
 }
 
@@ -73,6 +75,7 @@ impl Rule {
             path,
             template,
             needs_shadow_key: false,
+            has_ambiguous_name: false,
             stat_path: OnceLock::new(),
         }
     }

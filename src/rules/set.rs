@@ -36,6 +36,8 @@ pub struct Domain {
     pub route_key: String,
     /// The rule reported for descriptors that carry a limit override. Its `limit` is not used.
     pub override_rule: Rule,
+    /// The rule reported for a request that a block refuses. It has no bucket, and no `index` of its own.
+    pub block_rule: Rule,
     pub(super) on_failure: Option<Policy>,
     pub(super) nodes: Vec<Node>,
     pub(super) children: Children,

@@ -18,7 +18,9 @@ use super::worker::{Protocol, Workers};
 use super::{STORE_WAIT, ServerState, connection};
 use crate::api::admin::{Admin, ConnectionEnds};
 use crate::api::http::{Response, text};
+use crate::fleet::ControlStore;
 use crate::limiter::Limiter;
+use crate::operate::Operator;
 use crate::process::essential;
 use crate::settings::parse::listen_address;
 
@@ -42,11 +44,13 @@ pub async fn run(state: Arc<ServerState>) -> anyhow::Result<()> {
     let listeners = Listeners::bind(&state)?;
 
     let limiter = Limiter::new(state.engine.clone(), Vec::new(), None);
-    let admin = Admin::new(&settings.admin, state.engine.clone(), state.fleet.clone(), limiter.clone());
+    let controls = ControlStore::new(state.engine.clone());
+    let operator = Operator::new(&state.engine, state.fleet.clone(), limiter.clone(), controls.clone());
+    let admin = Admin::new(&settings.admin, state.engine.rules().clone(), operator);
     // Joining the fleet is a separate task, so that it continues after the timeout.
     let fleet = state.fleet.clone();
     let joining = timeout(STORE_WAIT, essential::spawn_local("joining the fleet", async move { fleet.join().await }));
-    let (workers, _) = tokio::join!(Workers::start(&state), joining);
+    let (workers, ..) = tokio::join!(Workers::start(&state), joining, controls.follow());
     let workers = workers?;
     if let Some(tls) = &tls {
         essential::spawn_local("the certificate watcher", tls.clone().watch_files());

@@ -18,15 +18,24 @@ pub struct ConnectionEnds {
     pub local: IpAddr,
 }
 
+/// What a caller may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Permission {
+    Read,
+    Change,
+}
+
 /// Checks the token, and defends against DNS rebinding and cross-site requests.
 pub(super) struct AccessControl {
     token: Option<String>,
+    read_token: Option<String>,
     loopback_only: bool,
 }
 
 impl AccessControl {
     pub fn new(settings: &AdminSettings) -> AccessControl {
-        AccessControl { token: settings.token().map(str::to_owned), loopback_only: settings.is_loopback_only() }
+        let [token, read_token] = [settings.token(), settings.read_token()].map(|token| token.map(str::to_owned));
+        AccessControl { token, read_token, loopback_only: settings.is_loopback_only() }
     }
 
     /// The port may listen on more addresses than the API answers at. A loopback peer proves nothing by itself, since
@@ -48,26 +57,27 @@ impl AccessControl {
         Err(forbidden("without ADMIN_TOKEN, the admin port answers only to localhost or a loopback address"))
     }
 
-    pub fn check_caller(&self, request: &Parts) -> Result<(), HttpError> {
+    pub fn check_caller(&self, request: &Parts) -> Result<Permission, HttpError> {
         if !is_same_origin(request) {
             return Err(forbidden("the admin API does not answer pages of other sites"));
         }
-        if let Some(token) = &self.token {
-            let credentials = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
-            let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-            if !given.is_some_and(|(_, given)| given.trim().as_bytes().ct_eq(token.as_bytes()).into()) {
-                return Err(HttpError::new(
-                    StatusCode::UNAUTHORIZED,
-                    "the admin token (ADMIN_TOKEN) is missing or wrong",
-                ));
-            }
-        }
+        let credentials = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
+        let given = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let is_given =
+            |token: &str| given.is_some_and(|(_, given)| given.trim().as_bytes().ct_eq(token.as_bytes()).into());
+        let permission = if self.token.as_deref().is_none_or(is_given) {
+            Permission::Change
+        } else if self.read_token.as_deref().is_some_and(is_given) {
+            Permission::Read
+        } else {
+            return Err(HttpError::new(StatusCode::UNAUTHORIZED, "the admin token (ADMIN_TOKEN) is missing or wrong"));
+        };
         // Another site cannot send this type without a preflight, which is never granted.
         let media_type = header(request, CONTENT_TYPE).and_then(|value| value.split(';').next()).unwrap_or_default();
         if request.method == Method::POST && !media_type.trim().eq_ignore_ascii_case("application/json") {
             return Err(HttpError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send Content-Type: application/json"));
         }
-        Ok(())
+        Ok(permission)
     }
 }
 
@@ -117,7 +127,9 @@ mod tests {
             let ends = ConnectionEnds { peer: peer.parse().unwrap(), local: local.parse().unwrap() };
             let answers =
                 [(None, true), (Some("secret"), true), (Some("secret"), false)].map(|(token, loopback_only)| {
-                    AccessControl { token: token.map(Into::into), loopback_only }.check_connection(ends).is_ok()
+                    AccessControl { token: token.map(Into::into), read_token: None, loopback_only }
+                        .check_connection(ends)
+                        .is_ok()
                 });
             assert_eq!(answers, expected, "from {peer} to {local}");
         }

@@ -1,12 +1,17 @@
 //! Maps the operator's actions to HTTP: their methods and paths, their parameters, and the status of each error.
 
+use bytes::Bytes;
 use http::request::Parts;
 use http::{Method, StatusCode};
 use serde_json::Value;
 use url::form_urlencoded;
 
+use super::access::Permission;
 use super::{HttpError, Response, json};
-use crate::operate::{Action, ActionError, Inspect, ListRules, Operator, Reset, SetMode, Status, Top};
+use crate::operate::{
+    Action, ActionError, Audit, Block, Grant, ImportOverrides, ImportProgress, Inspect, ListControls, ListRules,
+    Operator, RemoveOverride, Reset, SetMode, SetOverride, Status, Top, Unblock,
+};
 
 /// An action that the admin API serves. A GET has its parameters in the query, and a POST in a JSON body.
 pub trait Endpoint: Action {
@@ -35,10 +40,18 @@ macro_rules! endpoints {
             const PATH: &str = $path;
         })*
 
-        pub(super) async fn dispatch(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, HttpError> {
+        pub(super) async fn dispatch(
+            operator: &Operator,
+            permission: Permission,
+            head: &Parts,
+            body: Bytes,
+        ) -> Result<Response, HttpError> {
             match (&head.method, head.uri.path()) {
-                $((&Method::$method, $path) => serve::<$action>(operator, head, body).await,)*
-                _ => Err(HttpError::new(StatusCode::NOT_FOUND, format!("no such request; {USAGE}"))),
+                $((&Method::$method, $path) => serve::<$action>(operator, permission, head, body).await,)*
+                _ => {
+                    let usage = concat!("no such request; GET /, GET /rlconfig" $(, ", ", stringify!($method), " ", $path)*);
+                    Err(HttpError::new(StatusCode::NOT_FOUND, usage))
+                }
             }
         }
     };
@@ -49,14 +62,26 @@ endpoints! {
     GET "/api/status" => Status,
     GET "/api/top" => Top,
     GET "/api/rules" => ListRules,
+    GET "/api/audit" => Audit,
+    GET "/api/override/progress" => ImportProgress,
     POST "/api/inspect" => Inspect,
+    POST "/api/controls" => ListControls,
+    POST "/api/override/set" => SetOverride,
+    POST "/api/override/remove" => RemoveOverride,
+    POST "/api/override/import" => ImportOverrides,
+    POST "/api/grant" => Grant,
+    POST "/api/block" => Block,
+    POST "/api/unblock" => Unblock,
     POST "/api/reset" => Reset,
     POST "/api/mode" => SetMode,
 }
-const USAGE: &str =
-    "GET /, /rlconfig, /api/status, /api/top or /api/rules, or POST /api/inspect, /api/reset or /api/mode";
 
-async fn serve<A: Endpoint>(operator: &Operator, head: &Parts, body: &[u8]) -> Result<Response, HttpError> {
+async fn serve<A: Endpoint>(
+    operator: &Operator,
+    permission: Permission,
+    head: &Parts,
+    body: Bytes,
+) -> Result<Response, HttpError> {
     let action: Result<A, _> = if A::METHOD == Method::GET {
         let mut parameters = serde_json::Map::new();
         for (name, value) in form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()) {
@@ -64,13 +89,16 @@ async fn serve<A: Endpoint>(operator: &Operator, head: &Parts, body: &[u8]) -> R
         }
         serde_json::from_value(Value::Object(parameters))
     } else {
-        serde_json::from_slice(body)
+        serde_json::from_slice(&body)
     };
-    match operator.run(action.map_err(HttpError::bad_request)?).await {
+    drop(body);
+    let action = action.map_err(HttpError::bad_request)?;
+    if permission == Permission::Read && action.changes_anything() {
+        return Err(HttpError::new(StatusCode::FORBIDDEN, "ADMIN_READ_TOKEN only reads, and this needs ADMIN_TOKEN"));
+    }
+    match operator.run(action).await {
         Ok(report) => Ok(json(StatusCode::OK, &report)),
-        Err(error @ (ActionError::UnknownDomain(_) | ActionError::InvalidDescriptor(_))) => {
-            Err(HttpError::bad_request(error))
-        }
         Err(error @ ActionError::StoreUnavailable(_)) => Err(HttpError::new(StatusCode::SERVICE_UNAVAILABLE, error)),
+        Err(error) => Err(HttpError::bad_request(error)),
     }
 }

@@ -5,7 +5,6 @@ mod endpoints;
 mod settings;
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,17 +13,17 @@ use http::{Method, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 
-use self::access::AccessControl;
 pub use self::access::ConnectionEnds;
+use self::access::{AccessControl, Permission};
 pub use self::endpoints::Endpoint;
 pub use self::settings::AdminSettings;
 use super::reply::{HttpError, Response, json, respond, text};
-use crate::fleet::Fleet;
-use crate::limiter::{Engine, Limiter};
-use crate::operate::Operator;
+use crate::operate::{ImportOverrides, Operator};
 use crate::rules::LiveRules;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
+/// JSON's escapes make a file longer.
+const MAX_IMPORT_BYTES: usize = 2 * ImportOverrides::MAX_FILE_BYTES;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The status page's files. They hold no data, so they are served without a token.
@@ -61,9 +60,8 @@ pub struct Admin {
 }
 
 impl Admin {
-    pub fn new(settings: &AdminSettings, engine: Arc<Engine>, fleet: Fleet, limiter: Rc<Limiter>) -> Rc<Admin> {
-        let operator = Operator::new(engine.rules().clone(), engine.stores(), fleet, limiter);
-        Rc::new(Admin { access: AccessControl::new(settings), rules: engine.rules().clone(), operator })
+    pub fn new(settings: &AdminSettings, rules: LiveRules, operator: Operator) -> Rc<Admin> {
+        Rc::new(Admin { access: AccessControl::new(settings), rules, operator })
     }
 
     /// Whether a connection can get more than the answer to a probe.
@@ -94,21 +92,22 @@ impl Admin {
         if let Some((_, content_type, content)) = asset.filter(|_| is_read) {
             return Ok(respond(StatusCode::OK, content_type, content));
         }
-        self.access.check_caller(&head)?;
+        let permission = self.access.check_caller(&head)?;
         if head.method == Method::GET && head.uri.path() == "/rlconfig" {
             return Ok(text(StatusCode::OK, self.rules.current().dump()));
         }
-        endpoints::dispatch(&self.operator, &head, &read(body).await?).await
+        let is_import = permission == Permission::Change && head.uri.path() == ImportOverrides::PATH;
+        let body = read(body, if is_import { MAX_IMPORT_BYTES } else { MAX_BODY_BYTES }).await?;
+        endpoints::dispatch(&self.operator.called_by(ends.peer.to_canonical()), permission, &head, body).await
     }
 }
 
-async fn read(body: Incoming) -> Result<Bytes, HttpError> {
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+async fn read(body: Incoming, max_bytes: usize) -> Result<Bytes, HttpError> {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, max_bytes).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(HttpError::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("a body may be at most {} KiB", MAX_BODY_BYTES >> 10),
-        )),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            Err(HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body may be at most {} KiB", max_bytes >> 10)))
+        }
         Ok(Err(_)) => Err(HttpError::bad_request("the request's body broke off")),
         Err(_) => {
             Err(HttpError::new(StatusCode::REQUEST_TIMEOUT, format!("a body must arrive within {BODY_TIMEOUT:?}")))

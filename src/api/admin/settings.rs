@@ -6,6 +6,8 @@ use anyhow::{Context, ensure};
 
 use crate::settings::parse;
 
+const DEFAULT_PORT: u16 = 6070;
+
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Admin port")]
 pub struct AdminSettings {
@@ -14,18 +16,26 @@ pub struct AdminSettings {
     debug_host: Option<String>,
 
     /// The port of the admin API and the status page
-    #[arg(long, env = "DEBUG_PORT", value_name = "PORT", default_value_t = 6070)]
+    #[arg(long, env = "DEBUG_PORT", value_name = "PORT", default_value_t = DEFAULT_PORT)]
     pub debug_port: u16,
 
     /// The bearer token that every request to the admin API must then carry
     #[arg(long, env = "ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
     admin_token: Option<String>,
+
+    /// A second token, which opens only what reads, the status page included; it needs ADMIN_TOKEN
+    #[arg(long, env = "ADMIN_READ_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    admin_read_token: Option<String>,
 }
 
 impl AdminSettings {
     /// Where to listen. That is every interface if probes may come from where the admin API does not answer: when
     /// `DEBUG_HOST` asks for more than it gets, or is unset while the HTTP port is on every interface.
     pub fn listen_address(&self, http: SocketAddr) -> anyhow::Result<SocketAddr> {
+        if let Some(read_token) = self.read_token() {
+            let token = self.token().context("ADMIN_READ_TOKEN needs ADMIN_TOKEN, or changes would need no token")?;
+            ensure!(token != read_token, "ADMIN_READ_TOKEN must differ from ADMIN_TOKEN");
+        }
         let (asked, granted) = self.addresses()?;
         if asked != granted {
             tracing::warn!(%asked, "the admin API stays on loopback, because ADMIN_TOKEN is not set");
@@ -39,6 +49,11 @@ impl AdminSettings {
         self.addresses().map_or(true, |(_, granted)| granted.ip().is_loopback())
     }
 
+    /// Whether `DEBUG_PORT` points a command to a replica, and is not just the default or any free port.
+    pub fn names_a_port(&self) -> bool {
+        ![0, DEFAULT_PORT].contains(&self.debug_port)
+    }
+
     /// Where a command finds the replica that runs on this host with these settings.
     pub fn local_address(&self) -> anyhow::Result<SocketAddr> {
         let (_, mut address) = self.addresses()?;
@@ -50,15 +65,25 @@ impl AdminSettings {
         Ok(address)
     }
 
-    /// The token, trimmed because a secret made from a file ends with a line break. An empty token counts as none.
-    pub fn token(&self) -> Option<&str> {
-        self.admin_token.as_deref().map(str::trim).filter(|token| !token.is_empty())
+    pub(super) fn token(&self) -> Option<&str> {
+        trimmed(&self.admin_token)
+    }
+
+    pub(super) fn read_token(&self) -> Option<&str> {
+        trimmed(&self.admin_read_token)
+    }
+
+    /// The token that a command sends.
+    pub fn strongest_token(&self) -> Option<&str> {
+        self.token().or(self.read_token())
     }
 
     /// The address that was asked for, and the one at which the admin API answers.
     fn addresses(&self) -> anyhow::Result<(SocketAddr, SocketAddr)> {
-        let sendable = self.token().is_none_or(|token| token.bytes().all(|byte| matches!(byte, b' '..=b'~')));
-        ensure!(sendable, "ADMIN_TOKEN must be printable ASCII, since it is sent in a header");
+        for (name, token) in [("ADMIN_TOKEN", self.token()), ("ADMIN_READ_TOKEN", self.read_token())] {
+            let sendable = token.is_none_or(|token| token.bytes().all(|byte| matches!(byte, b' '..=b'~')));
+            ensure!(sendable, "{name} must be printable ASCII, since it is sent in a header");
+        }
         // An empty host means IPv4, so that a command also finds the port on a machine without IPv6.
         let host = match self.debug_host.as_deref() {
             None => "127.0.0.1",
@@ -66,9 +91,14 @@ impl AdminSettings {
             Some(host) => host,
         };
         let asked = parse::listen_address(host, self.debug_port).context("DEBUG_HOST")?;
-        let may_listen = asked.ip().is_loopback() || self.token().is_some();
+        let may_listen = asked.ip().is_loopback() || self.strongest_token().is_some();
         Ok((asked, if may_listen { asked } else { (Ipv4Addr::LOCALHOST, self.debug_port).into() }))
     }
+}
+
+/// A secret that was made from a file ends with a line break. An empty token counts as none.
+fn trimmed(token: &Option<String>) -> Option<&str> {
+    token.as_deref().map(str::trim).filter(|token| !token.is_empty())
 }
 
 #[cfg(test)]
@@ -76,7 +106,12 @@ mod tests {
     use super::*;
 
     fn settings(host: Option<&str>, token: Option<&str>) -> AdminSettings {
-        AdminSettings { debug_host: host.map(Into::into), debug_port: 6070, admin_token: token.map(Into::into) }
+        AdminSettings {
+            debug_host: host.map(Into::into),
+            debug_port: 6070,
+            admin_token: token.map(Into::into),
+            admin_read_token: None,
+        }
     }
 
     #[test]

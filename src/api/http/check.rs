@@ -18,6 +18,8 @@ struct CheckResponse<'a> {
     applied_rule_version: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    control: Option<&'static str>,
 }
 
 pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &TraceHeaders<'_>) -> Result<Response, HttpError> {
@@ -46,6 +48,7 @@ pub(super) async fn answer(limiter: &Limiter, body: &[u8], carrier: &TraceHeader
         rule_id: rule.map(|rule| rule.id.as_str()),
         applied_rule_version: answer.rule_version(),
         reason: refusal.map(|refusal| refusal.reason.name()),
+        control: answer.control(),
     };
     let mut response = json(status_of(&answer)?, &checked);
     if let Some(wait) = wait {

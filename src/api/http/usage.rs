@@ -9,6 +9,8 @@ use crate::limiter::{BucketReport, Limiter, ceil_millis};
 #[derive(serde::Serialize)]
 struct UsageResponse<'r> {
     limits: Vec<LimitUsage<'r>>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    blocked: bool,
 }
 
 #[derive(serde::Serialize)]
@@ -20,6 +22,9 @@ struct LimitUsage<'r> {
     remaining: u64,
     /// The time until the bucket is full again.
     reset_ms: u64,
+    /// The kind of control that has changed `limit`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    control: Option<&'static str>,
 }
 
 impl<'r> From<BucketReport<'r>> for LimitUsage<'r> {
@@ -31,6 +36,7 @@ impl<'r> From<BucketReport<'r>> for LimitUsage<'r> {
             used: bucket.used,
             remaining: bucket.limit.capacity().saturating_sub(bucket.used),
             reset_ms: ceil_millis(bucket.until_full),
+            control: bucket.adjustment.name(),
         }
     }
 }
@@ -46,5 +52,6 @@ pub(super) async fn answer(limiter: &Limiter, body: &[u8]) -> Result<Response, H
         matches.reached().any(|(rule, unenforced, _)| rule.index == bucket.rule.index && !unenforced && !rule.shadow)
     };
     let limits = buckets.into_iter().filter(is_enforced).map(LimitUsage::from).collect();
-    Ok(json(StatusCode::OK, &UsageResponse { limits }))
+    let blocked = limiter.controls().with_domain(&domain.name, |controls| !controls.blocks(&entries).is_empty());
+    Ok(json(StatusCode::OK, &UsageResponse { limits, blocked }))
 }

@@ -21,6 +21,9 @@ pub fn write(out: &mut Writer, request: &Request<'_>, answer: &Answer<'_>, echo:
         }
         field(out, "shadow", |out| write_value(out, &Value::Bool(refusal.shadow)));
     }
+    if let Some(control) = answer.control() {
+        field(out, "control", |out| out.text(value::STRING, control));
+    }
     if echo {
         fields(out, &echoed(request, answer));
     }

@@ -1,5 +1,7 @@
 //! Sends a command's action to a replica's admin API, or runs it in this process straight against Redis.
 
+use std::cell::Cell;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -9,19 +11,20 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio::runtime::LocalRuntime;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::api::admin::{AdminSettings, Endpoint};
 use crate::cli::table::printable;
-use crate::fleet::Fleet;
+use crate::fleet::{ControlStore, Fleet, host_name};
 use crate::limiter::{Engine, Limiter, LimiterSettings};
-use crate::operate::Operator;
+use crate::operate::{ImportOverrides, ImportProgress, ImportReport, Operator, Progress};
 use crate::rules::{Capabilities, LiveRules, RuleSet, RuleSettings};
 use crate::settings::parse;
 use crate::store::{StoreSettings, Stores};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
 // The flags and settings that say where an action runs. A doc comment here would become help text.
@@ -45,18 +48,75 @@ pub struct AdminClient {
 
 impl AdminClient {
     pub fn run<A: Endpoint>(&self, action: A) -> anyhow::Result<A::Report> {
-        let runtime = LocalRuntime::new()?;
-        let report = runtime.block_on(self.choose_route_and_run(action));
-        // A name lookup that hangs on a blocking thread must not hold up the exit.
-        runtime.shutdown_background();
-        report
+        block_on(async { self.run_on(&self.choose_route().await?, action).await })
     }
 
-    async fn choose_route_and_run<A: Endpoint>(&self, action: A) -> anyhow::Result<A::Report> {
+    /// Runs an import, and tells `show` whenever it has got further.
+    pub fn run_with_progress(
+        &self,
+        import: ImportOverrides,
+        mut show: impl FnMut(Progress),
+    ) -> anyhow::Result<ImportReport> {
+        block_on(async {
+            let (route, mut shown) = (self.choose_route().await?, None);
+            let mut import = pin!(self.run_on(&route, import));
+            loop {
+                let ask_for_progress = async {
+                    sleep(PROGRESS_INTERVAL).await;
+                    self.run_on(&route, ImportProgress {}).await
+                };
+                tokio::select! {
+                    biased;
+                    report = &mut import => return report,
+                    progress = ask_for_progress => {
+                        if let Ok(Some(progress)) = progress && shown.replace(progress) != Some(progress) {
+                            show(progress);
+                        }
+                    }
+                }
+            }
+        })
+    }
+
+    pub fn rule_settings(&self) -> &RuleSettings {
+        &self.rules
+    }
+
+    /// Whether a flag or a setting says where a deployment is.
+    pub fn names_a_deployment(&self) -> bool {
+        let has_redis = || Stores::from_settings(&self.store).is_ok_and(|stores| stores.redis().is_some());
+        self.direct || self.replica.is_some() || self.admin.names_a_port() || has_redis()
+    }
+
+    async fn run_on<A: Endpoint>(&self, route: &Route, action: A) -> anyhow::Result<A::Report> {
+        match route {
+            Route::Replica { address, first_connection } => {
+                let answer = async {
+                    let stream = match first_connection.take() {
+                        Some(stream) => stream,
+                        None => TcpStream::connect(address).await?,
+                    };
+                    self.run_on_replica(stream, address, action).await
+                };
+                let answer = timeout(ANSWER_TIMEOUT, answer).await;
+                answer.with_context(|| format!("the replica at {address} did not answer"))?
+            }
+            Route::Redis(operator) => {
+                if let Some(domain) = action.domain_of_rules()
+                    && operator.rules_differ_from_replicas(domain).await
+                {
+                    eprintln!("warning: these rule files differ from the replicas', so limits and keys may differ too");
+                }
+                operator.run(action).await.map_err(|error| anyhow!(printable(&error.to_string())))
+            }
+        }
+    }
+
+    async fn choose_route(&self) -> anyhow::Result<Route> {
         if self.direct {
             let stores = Stores::from_settings(&self.store)?;
             stores.redis().context("--direct needs REDIS_URL")?;
-            return self.run_against_redis(stores, action).await;
+            return self.connect_to_redis(stores).await;
         }
         let address = match &self.replica {
             Some(address) => address.clone(),
@@ -64,10 +124,7 @@ impl AdminClient {
         };
         let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await;
         let cause = match connected.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(stream) => {
-                let answer = timeout(ANSWER_TIMEOUT, self.run_on_replica(stream, &address, action)).await;
-                return answer.with_context(|| format!("the replica at {address} did not answer"))?;
-            }
+            Ok(stream) => return Ok(Route::Replica { address, first_connection: Cell::new(Some(stream)) }),
             Err(error) => format!("no replica answers at {address}: {error}"),
         };
         if self.replica.is_some() {
@@ -78,7 +135,7 @@ impl AdminClient {
             bail!("{cause}; name one with --replica, or set REDIS_URL to work straight against Redis");
         }
         eprintln!("No replica answers at {address}: working straight against Redis.");
-        self.run_against_redis(stores, action).await
+        self.connect_to_redis(stores).await
     }
 
     async fn run_on_replica<A: Endpoint>(
@@ -90,7 +147,7 @@ impl AdminClient {
         let (path, body) = action.to_http();
         let mut request = http::Request::builder().method(A::METHOD).uri(path);
         request = request.header(HOST, address).header(CONTENT_TYPE, "application/json");
-        if let Some(token) = self.admin.token() {
+        if let Some(token) = self.admin.strongest_token() {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
         let request = request.body(Full::<bytes::Bytes>::from(body)).context("ADMIN_TOKEN cannot be sent")?;
@@ -111,8 +168,8 @@ impl AdminClient {
         }
     }
 
-    /// Runs the action as a replica would, but without sending heartbeats.
-    async fn run_against_redis<A: Endpoint>(&self, stores: Stores, action: A) -> anyhow::Result<A::Report> {
+    /// Prepares to run actions as a replica would, but without sending heartbeats.
+    async fn connect_to_redis(&self, stores: Stores) -> anyhow::Result<Route> {
         // The service's timeout suits a nearby Redis, and a command may run on a distant laptop.
         let store_timeout = self.limiter.store_timeout.max(CONNECT_TIMEOUT);
         let rules = RuleSet::load(&self.rules, Capabilities { global_redis: stores.global_redis().is_some() })
@@ -121,15 +178,24 @@ impl AdminClient {
         let stores = stores.with_key_prefix(rules.current().key_prefix());
         let engine = Engine::new(LimiterSettings { store_timeout, ..self.limiter.clone() }, rules, stores);
         let limiter = Limiter::new(engine.clone(), Vec::new(), None);
-        let operator = Operator::new(engine.rules().clone(), engine.stores(), Fleet::new(engine.clone()), limiter);
+        let operator = Operator::new(&engine, Fleet::new(engine.clone()), limiter, ControlStore::new(engine.clone()));
         // If Redis is still out of reach by then, the call says so.
         let _ = timeout(CONNECT_TIMEOUT, operator.settled()).await;
-
-        if let Some(target) = action.target()
-            && operator.rules_differ_from_replicas(&target.domain).await
-        {
-            eprintln!("warning: these rule files differ from the replicas', so limits and keys may differ too");
-        }
-        Ok(operator.run(action).await?)
+        let user = std::env::var("USER").map(|user| user + "@").unwrap_or_default();
+        Ok(Route::Redis(operator.called_by(user + host_name().as_deref().unwrap_or("a command"))))
     }
+}
+
+/// Where a command's actions run.
+enum Route {
+    Replica { address: String, first_connection: Cell<Option<TcpStream>> },
+    Redis(Operator),
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = LocalRuntime::new()?;
+    let outcome = runtime.block_on(work);
+    // A name lookup that hangs on a blocking thread must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }

@@ -1,29 +1,55 @@
 //! The commands that run an operator's action on a deployment and print its report.
 
 mod client;
+mod controls;
 mod views;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use self::client::AdminClient;
+pub(super) use self::client::AdminClient;
+use self::controls::{BlockArguments, ChangeArguments, GrantArguments, OverrideCommand};
 use self::views::View;
-use super::rules::EntryArgument;
+pub(super) use self::views::controls_table;
+use super::entry::EntryArgument;
 use crate::api::admin::Endpoint;
 use crate::fleet::KillSwitch;
-use crate::operate::{Inspect, Reset, RuleChoice, SetMode, Status, Target, TargetEntry, Top};
+use crate::operate::{Audit, Inspect, Reset, RuleChoice, SetMode, Status, Target, TargetEntry, Top};
 
-/// `inspect`, `reset`, `status`, `top` and `mode`.
+/// The commands that talk to a running deployment.
 #[derive(clap::Subcommand)]
 pub enum OperateCommand {
     /// Show a descriptor's live buckets, without spending from them
     ///
-    /// Exits with 3 if a bucket is refusing, and with 4 if no limit applies.
+    /// Exits with 3 if a bucket is refusing or a block applies, and with 4 if no limit applies.
     Inspect(DescriptorArguments),
     /// Refill every bucket that a descriptor draws on
     ///
     /// Exits with 4 if no limit applies.
-    Reset(DescriptorArguments),
+    Reset {
+        #[command(flatten)]
+        descriptor: DescriptorArguments,
+        /// Refill only the limit with this name or rule id
+        #[arg(long, value_name = "NAME")]
+        limit: Option<String>,
+        /// Show the buckets that would be refilled, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Why, for the audit trail
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Give some tenants another count than a limit's rule does
+    #[command(subcommand)]
+    Override(OverrideCommand),
+    /// Add to a tenant's fixed window until that window ends
+    Grant(GrantArguments),
+    /// Refuse every request that has these entries
+    Block(BlockArguments),
+    /// Remove a block
+    Unblock(ChangeArguments),
+    /// Show the last 1,000 changes that operators have made
+    Audit(CommonArguments),
     /// Show every replica, its rule version, and the store's health
     ///
     /// Exits with 3 if anything needs attention.
@@ -45,6 +71,9 @@ pub enum OperateCommand {
     Mode {
         #[arg(value_name = "MODE", ignore_case = true)]
         mode: KillSwitch,
+        /// Why, for the audit trail
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
         #[command(flatten)]
         common: CommonArguments,
     },
@@ -75,18 +104,25 @@ impl OperateCommand {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Inspect(arguments) => arguments.run(Inspect),
-            Self::Reset(arguments) => arguments.run(Reset),
+            Self::Reset { descriptor, limit, dry_run, reason } => {
+                descriptor.run(|Target { domain, entries }| Reset { domain, entries, limit, dry_run, reason })
+            }
+            Self::Override(command) => command.run(),
+            Self::Grant(arguments) => arguments.run(),
+            Self::Block(arguments) => arguments.run(),
+            Self::Unblock(arguments) => arguments.unblock(),
+            Self::Audit(common) => common.run(|domain| Audit { domain }),
             Self::Status(common) => common.run(|domain| Status { domain }),
             Self::Top { limit, common } => {
                 common.run(|domain| Top { domain, limit: Some(limit), rules: RuleChoice::All })
             }
-            Self::Mode { mode, common } => common.run(|domain| SetMode { domain, mode }),
+            Self::Mode { mode, reason, common } => common.run(|domain| SetMode { domain, mode, reason }),
         }
     }
 }
 
 impl DescriptorArguments {
-    fn run<A: Endpoint<Report: View>>(self, action: fn(Target) -> A) -> anyhow::Result<ExitCode> {
+    fn run<A: Endpoint<Report: View>>(self, action: impl FnOnce(Target) -> A) -> anyhow::Result<ExitCode> {
         let entries =
             self.entries.into_iter().map(|entry| TargetEntry { key: entry.key, value: entry.value }).collect();
         self.common.run(|domain| action(Target { domain, entries }))
@@ -95,8 +131,11 @@ impl DescriptorArguments {
 
 impl CommonArguments {
     fn run<A: Endpoint<Report: View>>(self, action: impl FnOnce(Option<String>) -> A) -> anyhow::Result<ExitCode> {
-        let report = self.client.run(action(self.domain))?;
-        let text = if self.json { serde_json::to_string_pretty(&report)? } else { report.sections().join("\n\n") };
+        self.print(&self.client.run(action(self.domain.clone()))?)
+    }
+
+    fn print(&self, report: &(impl View + serde::Serialize)) -> anyhow::Result<ExitCode> {
+        let text = if self.json { serde_json::to_string_pretty(report)? } else { report.sections().join("\n\n") };
         writeln!(std::io::stdout(), "{text}")?;
         Ok(ExitCode::from(report.status() as u8))
     }

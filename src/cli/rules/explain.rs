@@ -1,15 +1,21 @@
-//! `tidegate explain` shows which rules one descriptor matches.
+//! `tidegate explain` shows which rules one descriptor matches, and which controls a deployment applies to it.
 
 use std::process::ExitCode;
 
-use super::EntryArgument;
+use crate::cli::entry::EntryArgument;
+use crate::cli::operate::{AdminClient, controls_table};
 use crate::cli::table::{self, printable};
-use crate::rules::{Explanation, RuleSet, RuleSettings};
+use crate::operate::{ControlSummary, Inspect, Target, TargetEntry};
+use crate::rules::{Explanation, RuleSet};
 
 const NO_LIMIT: u8 = 3;
 
 #[derive(clap::Args)]
-#[command(after_help = "Exit status: 0 a limit applies; 1 the rules do not load; 2 bad usage; 3 no limit applies.")]
+#[command(
+    after_help = "Given --replica, REDIS_URL or another DEBUG_PORT, it also shows the overrides, grants and blocks.
+
+Exit status: 0 a limit or block applies; 1 the rules do not load; 2 bad usage; 3 no limit applies."
+)]
 pub struct Explain {
     /// A descriptor's entries in order, such as tenant=acme route=/export
     #[arg(required = true, value_name = "KEY=VALUE")]
@@ -24,23 +30,48 @@ pub struct Explain {
     json: bool,
 
     #[command(flatten)]
-    settings: RuleSettings,
+    client: AdminClient,
+}
+
+/// What `--json` prints.
+#[derive(serde::Serialize)]
+struct Report<'r> {
+    #[serde(flatten)]
+    explanation: Explanation<'r>,
+    /// It is left out if no deployment has been asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    controls: Option<Vec<ControlSummary>>,
 }
 
 impl Explain {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let rules =
-            RuleSet::review(&self.settings).map_err(|error| anyhow::anyhow!("the rules do not load\n{error}"))?;
+        let rules = RuleSet::review(self.client.rule_settings())
+            .map_err(|error| anyhow::anyhow!("the rules do not load\n{error}"))?;
         let domain =
             rules.choose_domain(self.domain.as_deref()).map_err(|error| anyhow::anyhow!("--domain: {error}"))?;
         let entries: Vec<_> = self.entries.iter().map(EntryArgument::entry).collect();
         let explanation = domain.explain(&entries);
+        let controls = self.client.names_a_deployment().then(|| self.ask_for_controls(&domain.name)).flatten();
+        let applied = controls.as_deref().unwrap_or_default();
+        let is_unlimited = explanation.buckets.is_empty() && applied.is_empty();
         if self.json {
-            println!("{}", serde_json::to_string_pretty(&explanation)?);
+            println!("{}", serde_json::to_string_pretty(&Report { explanation, controls })?);
         } else {
             self.print(&explanation);
+            if !applied.is_empty() {
+                println!("\n{}", controls_table(applied));
+            }
         }
-        Ok(if explanation.buckets.is_empty() { ExitCode::from(NO_LIMIT) } else { ExitCode::SUCCESS })
+        Ok(if is_unlimited { ExitCode::from(NO_LIMIT) } else { ExitCode::SUCCESS })
+    }
+
+    /// The rules can be explained without the deployment, so a failure to ask it is only a warning.
+    fn ask_for_controls(&self, domain: &str) -> Option<Vec<ControlSummary>> {
+        let entry = |entry: &EntryArgument| TargetEntry { key: entry.key.clone(), value: entry.value.clone() };
+        let target = Target { domain: Some(domain.into()), entries: self.entries.iter().map(entry).collect() };
+        let warn = |error: &anyhow::Error| eprintln!("warning: overrides, grants and blocks are not shown: {error:#}");
+        let report = self.client.run(Inspect(target)).inspect_err(warn).ok()?;
+        Some(report.blocks.into_iter().chain(report.buckets.into_iter().flat_map(|bucket| bucket.controls)).collect())
     }
 
     fn print(&self, explanation: &Explanation<'_>) {

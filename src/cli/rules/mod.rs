@@ -5,15 +5,15 @@ mod explain;
 
 use std::process::ExitCode;
 
-use crate::rules::{Entry, json_schema};
+use crate::rules::json_schema;
 
 /// `check`, `explain` and `schema`.
 #[derive(clap::Subcommand)]
 pub enum RuleCommand {
     /// Find every mistake in rule files, and show what a change alters
-    Check(check::Check),
+    Check(Box<check::Check>),
     /// Show which rules a descriptor matches, why, and its Redis keys
-    Explain(explain::Explain),
+    Explain(Box<explain::Explain>),
     /// Print the JSON Schema of rule files, for editors
     Schema,
 }
@@ -28,27 +28,5 @@ impl RuleCommand {
                 Ok(ExitCode::SUCCESS)
             }
         }
-    }
-}
-
-/// A `key=value` argument.
-#[derive(Clone, Debug)]
-pub struct EntryArgument {
-    pub key: String,
-    pub value: String,
-}
-
-impl EntryArgument {
-    pub fn entry(&self) -> Entry<'_> {
-        Entry { key: self.key.as_bytes(), value: self.value.as_bytes() }
-    }
-}
-
-impl std::str::FromStr for EntryArgument {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (key, value) = text.split_once('=').ok_or("write each entry as key=value, such as tenant=acme")?;
-        Ok(EntryArgument { key: key.into(), value: value.into() })
     }
 }

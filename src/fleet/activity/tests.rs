@@ -37,6 +37,7 @@ impl Traffic {
         let entries = vec![Entry { key: b"tenant", value: tenant.as_bytes() }];
         let rule = domain.lookup(&entries, None).enforced[0];
         let bucket = BucketReport {
+            adjustment: Default::default(),
             rule,
             key: rule.key(&entries, false, &mut bytes::BytesMut::new()),
             limit: rule.limit,

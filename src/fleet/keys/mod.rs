@@ -1,5 +1,6 @@
 //! Reads and writes the Redis keys that replicas share. All times are microseconds on Redis's clock.
 
+mod controls;
 mod domain;
 mod fleet;
 
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+pub(super) use self::controls::{ControlKeys, LogPage};
 pub(super) use self::domain::{DomainKeys, DomainReply, ListReply, V010Members};
 pub(super) use self::fleet::{FleetKeys, Heartbeat};
 use crate::bucket::Key;
@@ -30,6 +32,7 @@ pub(super) enum Scope {
 struct KeyGroup<'s> {
     store: &'s RedisStore,
     prefix: String,
+    timeout: Duration,
 }
 
 impl<'s> KeyGroup<'s> {
@@ -39,7 +42,7 @@ impl<'s> KeyGroup<'s> {
             Scope::Regional => "fleet",
             Scope::Global => "regions",
         };
-        KeyGroup { store, prefix: format!("{}{kind}:{{{tag}}}:", rules.key_prefix()) }
+        KeyGroup { store, prefix: format!("{}{kind}:{{{tag}}}:", rules.key_prefix()), timeout: TIMEOUT }
     }
 
     fn key(&self, name: &str) -> Key {
@@ -59,7 +62,7 @@ impl<'s> KeyGroup<'s> {
 
     async fn send(&self, key: &Key, mut command: Vec<Bytes>, arguments: &[&str]) -> Result<Value, StoreError> {
         command.extend(arguments.iter().map(|argument| Bytes::copy_from_slice(argument.as_bytes())));
-        self.store.command(key, command, TIMEOUT).await
+        self.store.command(key, command, self.timeout).await
     }
 
     /// Marks a member of `alive` as having left. The next heartbeat of another member removes it.

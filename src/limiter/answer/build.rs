@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Answer, BucketOutcome, BucketReport, Reason, Refusal, Status, Verdict};
 use crate::bucket::{Algorithm, Charge, Decision, Role, Shape};
-use crate::limiter::plan::{ChargeMeta, Oversized, Plan};
+use crate::limiter::plan::{Blocked, ChargeMeta, Oversized, Plan};
 use crate::limiter::result::{ChargeResult, admission_of};
 use crate::rules::{Domain, Mode, Policy};
 
@@ -14,7 +14,7 @@ use crate::rules::{Domain, Mode, Policy};
 const SLOT_RETRY: Duration = Duration::from_secs(1);
 
 pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult], mode: Mode) -> Answer<'r> {
-    let Plan { domain, metas, candidates, mut statuses, oversized } = plan;
+    let Plan { domain, metas, candidates, mut statuses, oversized, blocked } = plan;
     if let Some(oversized) = oversized {
         return refuse_oversized(domain, statuses, oversized, mode);
     }
@@ -64,7 +64,21 @@ pub fn build<'r>(plan: Plan<'r>, decision: Rc<Decision>, results: &[ChargeResult
     let repeated = results.iter().any(|result| result.repeated);
     let reported = Rc::unwrap_or_clone(decision).charges.into_iter().zip(&metas).zip(results);
     let buckets = reported.map(|((charge, meta), result)| bucket_report(charge, meta, result, mode)).collect();
-    Answer { domain: Some(domain), mode, verdict, statuses, refusal, buckets, repeated }
+    let answer = Answer { domain: Some(domain), mode, verdict, statuses, refusal, buckets, repeated };
+    match blocked {
+        Some(blocked) => refuse_blocked(domain, answer, &blocked),
+        None => answer,
+    }
+}
+
+#[cold]
+fn refuse_blocked<'r>(domain: &'r Domain, mut answer: Answer<'r>, blocked: &Blocked) -> Answer<'r> {
+    for &descriptor in &blocked.descriptors {
+        answer.statuses[descriptor] = Status { over_limit: true, matched: true, ..Status::default() };
+    }
+    let shadow = answer.mode != Mode::Enforce;
+    let refusal = Refusal { rule: &domain.block_rule, reason: Reason::Blocked, retry_after: blocked.ends_in, shadow };
+    Answer { verdict: if shadow { Verdict::Allowed } else { Verdict::Refused }, refusal: Some(refusal), ..answer }
 }
 
 /// This is a refusal and not an error, because Envoy lets a request through when its call fails, and an end user's
@@ -100,6 +114,7 @@ pub fn bucket_report<'r>(charge: Charge, meta: &ChargeMeta<'r>, result: &ChargeR
         rule: meta.rule,
         key: charge.key,
         limit: charge.limit,
+        adjustment: meta.adjustment,
         descriptor: meta.descriptor,
         cost: charge.take,
         used: level.used,

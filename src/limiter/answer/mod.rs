@@ -7,6 +7,7 @@ use std::time::Duration;
 pub(super) use self::build::{bucket_report, build};
 use super::plan::MAX_BUCKETS;
 use crate::bucket::{Key, Limit};
+use crate::controls::Adjustment;
 use crate::rules::{Domain, Mode, Policy, RateLimit, Rule};
 use crate::store::StoreError;
 
@@ -71,6 +72,7 @@ pub enum Reason {
     ExceedsCapacity,
     StoreUnavailable,
     TooManyBuckets,
+    Blocked,
 }
 
 impl Reason {
@@ -80,6 +82,7 @@ impl Reason {
             Self::ExceedsCapacity => "exceeds_capacity",
             Self::StoreUnavailable => "store_unavailable",
             Self::TooManyBuckets => "too_many_buckets",
+            Self::Blocked => "blocked",
         }
     }
 
@@ -93,8 +96,9 @@ impl Reason {
 pub struct BucketReport<'r> {
     pub rule: &'r Rule,
     pub key: Key,
-    /// The rule's, or the descriptor's own.
+    /// The rule's as the controls leave it, or the descriptor's own.
     pub limit: Limit,
+    pub adjustment: Adjustment,
     /// The first descriptor that reached it.
     pub descriptor: usize,
     /// Tokens asked for: negative for a refund, 0 for a probe.
@@ -149,6 +153,16 @@ impl<'r> Answer<'r> {
             refusal: None,
             buckets: Vec::new(),
             repeated: false,
+        }
+    }
+
+    /// The kind of control that refused the request or changed the refusing limit. Without a refusal, it is the kind
+    /// that changed the first limit that any did.
+    pub fn control(&self) -> Option<&'static str> {
+        let is_relevant = |bucket: &&BucketReport<'_>| self.refusal.is_none_or(|it| std::ptr::eq(it.rule, bucket.rule));
+        match self.refusal {
+            Some(Refusal { reason: Reason::Blocked, .. }) => Some("block"),
+            _ => self.buckets.iter().filter(is_relevant).find_map(|bucket| bucket.adjustment.name()),
         }
     }
 

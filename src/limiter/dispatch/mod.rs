@@ -43,13 +43,13 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     pub fn new(engine: &Engine, connections: Connections, on_renewal: RenewalObserver) -> Rc<Dispatcher> {
-        let (tasks, controls) = (Tasks::default(), engine.controls.clone());
+        let (tasks, fleet) = (Tasks::default(), engine.fleet.clone());
         let stores = StoreClients::new(connections, &engine.outage);
         let settlement = Settlement::new(stores.clone(), engine.outage.clone(), tasks.clone());
         let context = LeaseContext {
             stores: stores.clone(),
             settlement: settlement.clone(),
-            controls: controls.clone(),
+            fleet: fleet.clone(),
             tasks: tasks.clone(),
             on_renewal,
         };
@@ -57,7 +57,7 @@ impl Dispatcher {
         Rc::new(Dispatcher {
             leases: ReplicaLeases::new(&engine.leases, context, budgets.clone()),
             budgets,
-            fallback: Fallback::new(engine.outage.clone(), controls),
+            fallback: Fallback::new(engine.outage.clone(), fleet),
             importer: Importer::new(engine.carry_over.clone(), stores.regional.store.clone(), engine.stores().local()),
             outage: engine.outage.clone(),
             settlement,

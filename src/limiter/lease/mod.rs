@@ -35,7 +35,7 @@ pub use self::global::{GlobalBudgets, GlobalDraw, RegionLease};
 pub use self::replica::{LeaseAttempt, ReplicaLease, ReplicaLeases};
 use self::table::LeaseTable;
 use super::client::StoreClients;
-use super::controls::Controls;
+use super::fleet_view::FleetView;
 use super::settlement::Settlement;
 use super::tasks::Tasks;
 
@@ -113,7 +113,7 @@ pub type RenewalObserver = Rc<dyn Fn(LeaseTier, Duration)>;
 pub struct LeaseContext {
     pub stores: StoreClients,
     pub settlement: Rc<Settlement>,
-    pub controls: Arc<Controls>,
+    pub fleet: Arc<FleetView>,
     pub tasks: Tasks,
     pub on_renewal: RenewalObserver,
 }

@@ -9,8 +9,9 @@ use smallvec::SmallVec;
 use super::hits::{HitKind, is_plain_check};
 use super::ids::{record_key, slot_number};
 use super::quota_groups::QuotaGroups;
-use super::{ChargeMeta, MAX_BUCKETS, Oversized, Plan, StatusCandidate};
+use super::{ChargeMeta, MAX_BUCKETS, Oversized, Plan, StatusCandidate, blocks};
 use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, MAX_TOKENS, Role, Taking};
+use crate::controls::{Adjustment, DomainControls};
 use crate::limiter::{Descriptor, LimiterSettings, Request, Status};
 use crate::rules::{Domain, Matches, Policy, Rule, RuleSet};
 
@@ -32,6 +33,7 @@ impl Planner {
         &mut self,
         rules: &RuleSet,
         domain: &'r Domain,
+        controls: DomainControls<'_>,
         request: &Request<'_>,
         settings: &LimiterSettings,
     ) -> (Plan<'r>, Decision) {
@@ -55,8 +57,12 @@ impl Planner {
         let replaced: SmallVec<[&String; 2]> =
             found.iter().filter_map(|matches| matches.rate_limit).flat_map(|limit| &limit.replaces).collect();
 
+        let blocked = if controls.may_block() { blocks::find(&controls, request, &found) } else { None };
+        let is_blocked = blocked.is_some();
+
         let mut builder = PlanBuilder {
             planner: self,
+            controls,
             settings,
             charges: Vec::with_capacity(count + 1),
             plan: Plan {
@@ -65,11 +71,16 @@ impl Planner {
                 candidates: Vec::with_capacity(2 * count),
                 statuses: Vec::with_capacity(count),
                 oversized: None,
+                blocked,
             },
             quota_groups: QuotaGroups::default(),
         };
         for (descriptor, matches) in request.descriptors.iter().zip(&found) {
-            builder.add_descriptor(descriptor, HitKind::of(descriptor, request.hits, matches), matches, &replaced);
+            let unless_blocked =
+                |kind: HitKind| if is_blocked && kind.asks_for_admission() { HitKind::Nothing } else { kind };
+            let (kind, unenforced_kind) = HitKind::of(descriptor, request.hits, matches);
+            let kinds = (unless_blocked(kind), unless_blocked(unenforced_kind));
+            builder.add_descriptor(descriptor, kinds, matches, &replaced);
             if let Some(&ChargeMeta { rule, descriptor, .. }) = builder.plan.metas.get(MAX_BUCKETS) {
                 return (Plan::oversized(domain, count, Oversized { rule, descriptor }), Decision::default());
             }
@@ -103,7 +114,7 @@ impl Planner {
             return false;
         }
         rules.domain(request.domain).is_some_and(|domain| {
-            let (_, decision) = self.plan(rules, domain, request, settings);
+            let (_, decision) = self.plan(rules, domain, DomainControls::default(), request, settings);
             decision.charges.iter().any(|charge| charge.taking == Taking::Always)
         })
     }
@@ -119,6 +130,7 @@ impl Planner {
 /// The plan of one request while its descriptors are being added.
 struct PlanBuilder<'p, 'r> {
     planner: &'p mut Planner,
+    controls: DomainControls<'p>,
     settings: &'p LimiterSettings,
     charges: Vec<Charge>,
     plan: Plan<'r>,
@@ -135,7 +147,7 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
     ) {
         let (index, domain, entries) = (self.plan.statuses.len(), self.plan.domain, &descriptor.entries[..]);
         let policy = matches.on_failure.unwrap_or(self.settings.on_failure);
-        let meta = |rule, shadow| ChargeMeta::new(rule, index, policy, shadow);
+        let meta = |rule, shadow, adjustment| ChargeMeta::new(rule, index, policy, shadow, adjustment);
 
         let slot = entries.last().filter(|_| matches.names_slot).map_or(0, |entry| slot_number(entry.value));
         let groups = [(&matches.enforced[..], matches.cost, false), (&matches.shadow[..], matches.shadow_cost, true)];
@@ -146,9 +158,10 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
                 let key = rule.key(entries, shadow, self.planner.arena());
                 let role = if shadow { Role::Shadow } else { Role::Veto };
                 let slot = if rule.limit.algorithm() == Algorithm::Concurrent { slot } else { 0 };
+                let (limit, adjustment) = self.controls.limit(rule, entries);
                 let charge = self.merge(
-                    Charge { key, limit: rule.limit, need, take, taking, role, slot, rule: rule.id_hash },
-                    meta(rule, shadow),
+                    Charge { key, limit, need, take, taking, role, slot, rule: rule.id_hash },
+                    meta(rule, shadow, adjustment),
                 );
                 if !shadow {
                     self.plan.candidates.push(StatusCandidate { descriptor: index, charge, policy });
@@ -160,11 +173,12 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
         let rate_limit = matches.rate_limit.filter(|limit| !limit.rule.as_ref().is_some_and(is_replaced));
         let unlimited = rate_limit.is_some_and(|limit| limit.rule.is_none());
         let window = match (descriptor.limit, rate_limit.and_then(|limit| limit.rule.as_ref())) {
-            (Some(own), _) => Some((
-                &domain.override_rule,
-                domain.override_bucket(entries, own.count, own.period, self.planner.arena()),
-            )),
-            (None, rule) => rule.map(|rule| (rule, (rule.limit, rule.key(entries, false, self.planner.arena())))),
+            (Some(own), _) => {
+                let (limit, key) = domain.override_bucket(entries, own.count, own.period, self.planner.arena());
+                Some((&domain.override_rule, key, (limit, Adjustment::default())))
+            }
+            (None, rule) => rule
+                .map(|rule| (rule, rule.key(entries, false, self.planner.arena()), self.controls.limit(rule, entries))),
         };
         let only_limits = window.is_none() && !matches.enforced.is_empty();
         // A marked call has no say in the verdict, so it must not form a group that always has room.
@@ -173,11 +187,10 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
         let quota_group =
             (in_quota_mode && !unlimited && !only_limits && !is_marked).then(|| self.quota_groups.add(descriptor));
         let matched = window.is_some() || unlimited || only_limits || !matches.shadow.is_empty();
-        if let Some((rule, (limit, key))) = window {
+        if let Some((rule, key, (limit, adjustment))) = window {
             let role = if rule.shadow { Role::Advisory } else { quota_group.map_or(Role::Veto, Role::Quota) };
-            if let Some(charge) =
-                self.add_window(Charge { role, ..Charge::new(key, limit, 0) }, kind, meta(rule, rule.shadow))
-            {
+            let charge = Charge { role, ..Charge::new(key, limit, 0) };
+            if let Some(charge) = self.add_window(charge, kind, meta(rule, rule.shadow, adjustment)) {
                 self.plan.candidates.push(StatusCandidate { descriptor: index, charge, policy });
                 if let Role::Quota(group) = role {
                     self.quota_groups.note_enforced_limit(group);
@@ -186,7 +199,9 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
         }
         if let Some(rule) = matches.unenforced_rate_limit {
             let key = rule.key(entries, true, self.planner.arena());
-            self.add_window(Charge { role: Role::Advisory, ..Charge::new(key, rule.limit, 0) }, kind, meta(rule, true));
+            let (limit, adjustment) = self.controls.limit(rule, entries);
+            let charge = Charge { role: Role::Advisory, ..Charge::new(key, limit, 0) };
+            self.add_window(charge, kind, meta(rule, true, adjustment));
         }
 
         self.plan.statuses.push(Status {

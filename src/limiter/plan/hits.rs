@@ -65,6 +65,11 @@ impl HitKind {
         }
     }
 
+    /// Whether the caller waits for a verdict. Any other kind tells of what has already happened.
+    pub fn asks_for_admission(self) -> bool {
+        matches!(self, HitKind::Spend(_) | HitKind::Admit { .. })
+    }
+
     /// The tokens that the charge on `rule` needs and takes, at `cost` a hit. It is `None` if the rule is not charged.
     pub fn to_charge(self, rule: &Rule, cost: u64) -> Option<(i64, i64, Taking)> {
         let tokens = |hits: u64| hits.saturating_mul(cost).min(MAX_TOKENS as u64) as i64;

@@ -1,12 +1,15 @@
 //! Turns a request into charges: which buckets it reaches, and what each needs and takes.
 
+mod blocks;
 mod builder;
 mod hits;
 mod ids;
 mod quota_groups;
 
+pub use self::blocks::Blocked;
 pub use self::builder::Planner;
 use super::Status;
+use crate::controls::Adjustment;
 use crate::rules::{Domain, Policy, Rule};
 
 /// The most buckets that one request may charge, so that no decision holds Redis for long.
@@ -22,12 +25,14 @@ pub struct Plan<'r> {
     pub statuses: Vec<Status<'r>>,
     /// Set if the request is refused for its size. It then has no charges.
     pub oversized: Option<Oversized<'r>>,
+    /// Set if a block refuses the request. Its only charges are then releases, refunds and reports.
+    pub blocked: Option<Box<Blocked>>,
 }
 
 impl<'r> Plan<'r> {
     fn oversized(domain: &'r Domain, descriptors: usize, oversized: Oversized<'r>) -> Self {
         let statuses = vec![Status { matched: true, ..Status::default() }; descriptors];
-        Plan { domain, metas: Vec::new(), candidates: Vec::new(), statuses, oversized: Some(oversized) }
+        Plan { domain, metas: Vec::new(), candidates: Vec::new(), statuses, oversized: Some(oversized), blocked: None }
     }
 
     pub fn routes(&self) -> impl Iterator<Item = Route> {
@@ -48,13 +53,14 @@ pub struct ChargeMeta<'r> {
     /// The strictest policy of the descriptors that reach the bucket.
     pub policy: Policy,
     pub shadow: bool,
+    pub adjustment: Adjustment,
     /// The tokens that earlier charges of the request take from the same bucket.
     taken_earlier: i64,
 }
 
 impl<'r> ChargeMeta<'r> {
-    pub fn new(rule: &'r Rule, descriptor: usize, policy: Policy, shadow: bool) -> Self {
-        ChargeMeta { rule, descriptor, policy, shadow, taken_earlier: 0 }
+    pub fn new(rule: &'r Rule, descriptor: usize, policy: Policy, shadow: bool, adjustment: Adjustment) -> Self {
+        ChargeMeta { rule, descriptor, policy, shadow, adjustment, taken_earlier: 0 }
     }
 }
 

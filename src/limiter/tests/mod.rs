@@ -107,8 +107,8 @@ impl Checked {
 
 impl Replica {
     fn set_fleet(&self, replicas: u32, regions: u32) {
-        self.engine.controls().set_replicas(HashMap::from([("api".to_owned(), replicas)]));
-        self.engine.controls().set_regions(HashMap::from([("api".to_owned(), regions)]));
+        self.engine.fleet().set_replicas(HashMap::from([("api".to_owned(), replicas)]));
+        self.engine.fleet().set_regions(HashMap::from([("api".to_owned(), regions)]));
     }
 
     async fn send(&self, request: Request<'_>) -> Checked {
@@ -143,7 +143,7 @@ impl Replica {
 
     async fn reset(&self, descriptor: &str) {
         let rules = self.limiter.rules();
-        self.limiter.reset(&rules.domains()[0], &entries(descriptor)).await.unwrap();
+        self.limiter.reset(&rules.domains()[0], &entries(descriptor), |_| true).await.unwrap();
     }
 
     fn dropped(&self, kind: OwedKind, cause: DropCause) -> u64 {

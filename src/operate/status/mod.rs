@@ -6,13 +6,14 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, ActionError, Operator, choose_domain};
+use super::{Action, ActionError, ControlSummary, Operator, choose_domain, controls};
 use crate::fleet::{
-    Fleet, HEARTBEAT_ROWS, KillSwitch, Outage, ReplicaHealth, ReplicaList, ReplicaReport, Survey, Unmatched,
-    UnmatchedCounts,
+    HEARTBEAT_ROWS, KillSwitch, Outage, ReplicaHealth, ReplicaList, ReplicaReport, Survey, Unmatched, UnmatchedCounts,
 };
 use crate::rules::{Domain, RuleSet};
 use crate::store::redis::{NodeReport, Redis};
+
+const MAX_SUSPENDED_ROWS: usize = 20;
 
 /// Reports on one domain, or on all of them if none is named.
 #[derive(Serialize, Deserialize)]
@@ -65,6 +66,12 @@ pub struct DomainStatus {
     /// Replicas whose heartbeats stopped in the last minute although they did not shut down.
     #[serde(default)]
     pub missing: Vec<ReplicaHealth>,
+    /// How many overrides and grants do not apply under the answering process's rules.
+    #[serde(default)]
+    pub suspended_count: usize,
+    /// The first few of those.
+    #[serde(default)]
+    pub suspended: Vec<ControlSummary>,
     /// Why other replicas may not be listed.
     pub store_error: Option<String>,
 }
@@ -76,10 +83,11 @@ impl Action for Status {
         let named = self.domain.is_some().then(|| choose_domain(rules, &self.domain)).transpose()?;
         let is_asked_for = |name: &str| named.is_none_or(|named| named.name == name);
         let fleet = operator.fleet.local();
-        let Survey { lists, mut lacking, mut details } =
-            operator.fleet.survey(rules.domains(), |it| is_asked_for(&it.name)).await;
+        let survey = operator.fleet.survey(rules.domains(), |it| is_asked_for(&it.name));
+        let (Survey { lists, mut lacking, mut details }, ()) =
+            tokio::join!(survey, operator.read_controls_if_command());
         let status = |(domain, list): (&Domain, _)| {
-            DomainStatus::new(fleet, domain, list, lacking.remove(&domain.name).unwrap_or_default())
+            DomainStatus::new(operator, domain, list, lacking.remove(&domain.name).unwrap_or_default())
         };
         let (domains, other_domains): (Vec<_>, Vec<_>) =
             rules.domains().iter().zip(lists).map(status).partition(|domain| is_asked_for(&domain.name));
@@ -115,10 +123,17 @@ impl Action for Status {
         (report.problems, report.other_problems) = problems::find(&report, &other_domains, &lacking);
         Ok(report)
     }
+
+    fn changes_anything(&self) -> bool {
+        false
+    }
 }
 
 impl DomainStatus {
-    fn new(fleet: &Fleet, domain: &Domain, list: ReplicaList, lacking: Vec<ReplicaHealth>) -> DomainStatus {
+    fn new(operator: &Operator, domain: &Domain, list: ReplicaList, lacking: Vec<ReplicaHealth>) -> DomainStatus {
+        let (fleet, live) = (operator.fleet.local(), operator.controls.live());
+        let (suspended_count, suspended) =
+            controls::suspended(&live.snapshot(), domain, live.now(), MAX_SUSPENDED_ROWS);
         let (switch, age) = fleet.switch(&domain.name);
         let (counted_replicas, counted_regions) = fleet.replicas_and_regions(&domain.name).unzip();
         DomainStatus {
@@ -130,6 +145,8 @@ impl DomainStatus {
             replicas: list.replicas,
             lacking,
             missing: list.missing,
+            suspended_count,
+            suspended,
             store_error: list.error.map(|error| error.to_string()),
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{DomainStatus, StatusReport};
+use crate::controls::SyncProblem;
 use crate::fleet::{DegradedCalls, KillSwitch, ReplicaHealth, ReplicaReport, Unmatched};
 use crate::store::redis::NodeReport;
 
@@ -46,6 +47,12 @@ fn of_domain(domain: &DomainStatus) -> Vec<String> {
     report_if(|it| it.lagging, &format!("The rules of {name} are out of date"));
     report_if(|it| it.rules_differ, &format!("The rules of {name} differ under one version"));
     problems.extend(of_lacking(name, &domain.lacking));
+    if let Some(why) = domain.suspended.first().and_then(|control| control.suspended.as_ref()) {
+        problems.push(match domain.suspended_count {
+            1 => format!("An override or grant of {name} is suspended, because {why}."),
+            count => format!("{count} overrides or grants of {name} are suspended, one of them because {why}."),
+        });
+    }
     problems
 }
 
@@ -56,7 +63,15 @@ fn of_replicas(report: &StatusReport) -> Vec<String> {
     let broken = name_ids(report.reload_errors.values().flatten());
     let failing = name_replicas(live().filter(|replica| replica.open_breakers > 0));
     let missing = name_replicas(domains.iter().flat_map(|domain| &domain.missing));
+    let with_controls = |problem| live().filter(move |replica| replica.controls == Some(problem));
+    let [without_controls, unreadable] =
+        [SyncProblem::Missing, SyncProblem::Unreadable].map(|it| name_replicas(with_controls(it)));
+    // A replica whose Redis is failing is reported for that.
+    let stale = name_replicas(with_controls(SyncProblem::Stale).filter(|replica| replica.open_breakers == 0));
     let problems = [
+        without_controls.map(|replicas| format!("The stored overrides, grants and blocks are missing on {replicas}.")),
+        unreadable.map(|replicas| format!("Some stored controls are damaged, or too new to be read on {replicas}.")),
+        stale.map(|replicas| format!("Changes to overrides, grants and blocks are not reaching {replicas}.")),
         broken.map(|replicas| format!("Rules that do not load would make a restart fail on {replicas}.")),
         failing.map(|replicas| format!("The failure policy is answering for Redis on {replicas}.")),
         missing.map(|replicas| format!("Heartbeats are missing from {replicas}, which did not shut down.")),

@@ -16,7 +16,7 @@ use super::key::{KeySpace, Template};
 use super::matcher::{RegexCache, Table};
 use super::model::{Descriptor, DomainConfig, LimitItem};
 use super::period::MINUTE;
-use super::{Domain, Rule, RuleSettings};
+use super::{Domain, Rule, RuleSettings, limit_names};
 use crate::bucket::{Algorithm, Limit, Period};
 
 /// The domains, sorted by name and not yet numbered. They are usable only if `findings` has no error.
@@ -72,6 +72,7 @@ fn domain(
         TreeBuilder { keys: &keys, redacted: &redacted, calendar_month, regexes, findings, nodes: Vec::new() };
     let (mut nodes, children) = builder.build(files);
     overlap::resolve(&mut nodes, &tenant_key, findings);
+    limit_names::mark_ambiguous(&mut nodes);
     if findings.error_count() == 0 {
         warnings::review(&nodes, &children, findings);
     }
@@ -85,6 +86,7 @@ fn domain(
         mode: mode.unwrap_or_default(),
         tenant_key,
         route_key: route_key.unwrap_or_else(|| "route".into()),
+        block_rule: Rule::plain("block".into(), origin.clone(), unused, Arc::new([]), Template::default()),
         override_rule: Rule {
             is_rate_limit: true,
             ..Rule::plain("override".into(), origin, unused, Arc::new([]), Template::default())

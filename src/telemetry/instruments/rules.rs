@@ -35,14 +35,14 @@ pub(super) fn all() -> Vec<Instrument> {
             s.fleet.newest_version(&domain.name).saturating_sub(domain.version)
         }),
         by_domain("replicas", "Replicas that serve the domain", |s, domain| {
-            s.engine.controls().replicas(&domain.name).into()
+            s.engine.fleet().replicas(&domain.name).into()
         }),
         by_domain("regions", "Regions that share the domain's global budgets", |s, domain| {
-            s.engine.controls().regions(&domain.name).into()
+            s.engine.fleet().regions(&domain.name).into()
         }),
         gauge("kill_switch", "1 while the kill switch holds the domain in this mode", |s, out| {
             each_domain(s, |domain, label| {
-                let switch = s.engine.controls().switch(&domain.name);
+                let switch = s.engine.fleet().switch(&domain.name);
                 for (mode, name) in [(Mode::Shadow, "shadow"), (Mode::Off, "off")] {
                     out.observe((switch == Some(mode)).into(), &[label.clone(), KeyValue::new("mode", name)]);
                 }

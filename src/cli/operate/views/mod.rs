@@ -1,10 +1,12 @@
 //! Turns each report into text for people and an exit code for scripts.
 
+mod controls;
 mod status;
 mod top;
 
 use std::time::Duration;
 
+pub use self::controls::controls_table;
 use crate::cli::table::{printable, render};
 use crate::fleet::{KillSwitch, Unmatched};
 use crate::operate::{BucketStatus, BucketsReport, ModeReport};
@@ -27,17 +29,21 @@ impl CommandStatus {
 pub trait View {
     fn sections(&self) -> Vec<String>;
 
-    fn status(&self) -> CommandStatus;
+    fn status(&self) -> CommandStatus {
+        CommandStatus::Fine
+    }
 }
 
 impl View for BucketsReport {
     fn sections(&self) -> Vec<String> {
+        let blocks =
+            (!self.blocks.is_empty()).then(|| format!("Every request is blocked\n{}", controls_table(&self.blocks)));
         if self.buckets.is_empty() {
             let domain = printable(&self.domain);
             let reason = self.mismatch.as_ref().map(|it| format!(": {}", printable(&it.reason))).unwrap_or_default();
-            return vec![format!(
-                "No limit of {domain} applies to this descriptor{reason}. `tidegate explain` shows more."
-            )];
+            let no_limit =
+                format!("No limit of {domain} applies to this descriptor{reason}. `tidegate explain` shows more.");
+            return [no_limit].into_iter().chain(blocks).collect();
         }
         let row = |bucket: &BucketStatus| {
             let state = match bucket {
@@ -61,14 +67,18 @@ impl View for BucketsReport {
         };
         let table =
             render(&["RULE", "LIMIT", "STAGE", "LEFT", "FULL IN", "STATE", "KEY"], self.buckets.iter().map(row));
-        [table].into_iter().chain(silent_replicas(&self.silent_replicas)).collect()
+        let mut controls = self.buckets.iter().flat_map(|bucket| &bucket.controls).peekable();
+        let controls = controls.peek().is_some().then(|| controls_table(controls));
+        let dry_run = self.dry_run.then(|| "A reset would refill these buckets. Nothing was changed.".to_owned());
+        [Some(table), controls, blocks, dry_run, silent_replicas(&self.silent_replicas)].into_iter().flatten().collect()
     }
 
     fn status(&self) -> CommandStatus {
-        if self.buckets.is_empty() {
+        if self.buckets.is_empty() && self.blocks.is_empty() {
             return CommandStatus::NoLimit;
         }
-        CommandStatus::attention_if(self.buckets.iter().any(|bucket| bucket.refusing))
+        let is_refused = !self.blocks.is_empty() || self.buckets.iter().any(|bucket| bucket.refusing);
+        CommandStatus::attention_if(is_refused && !self.dry_run)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::{CommandStatus, View, indented_list, short_duration, unmatched_section};
+use super::{CommandStatus, View, controls_table, indented_list, short_duration, unmatched_section};
 use crate::cli::table::{printable, render};
 use crate::fleet::{KillSwitch, Outage, ReplicaHealth, ReplicaReport};
 use crate::operate::{DomainStatus, StatusReport};
@@ -21,6 +21,9 @@ impl View for StatusReport {
             sections.push(outages_section(&self.outages));
         }
 
+        for DomainStatus { name, suspended, .. } in self.domains.iter().filter(|domain| !domain.suspended.is_empty()) {
+            sections.push(format!("Suspended in {}\n{}", printable(name), controls_table(suspended)));
+        }
         sections.extend(unmatched_section(&self.unmatched));
         for (error, replicas) in &self.reload_errors {
             let title = format!("The last reload failed on {}:", printable(&replicas.join(", ")));

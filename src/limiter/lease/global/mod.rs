@@ -142,7 +142,7 @@ impl GlobalBudgets {
             .await?;
         let (reading, mut state) = (outcome.readings[0], lease.state.lock());
         if !outcome.repeated {
-            let region_share = lease.limit.capacity() / u64::from(self.context.controls.regions(domain));
+            let region_share = lease.limit.capacity() / u64::from(self.context.fleet.regions(domain));
             // A pool's usage is negative by the number of tokens in it.
             state.spent_from_pool(reading.taken, -reading.used, region_share as i64);
         }
@@ -172,7 +172,7 @@ impl TokenSource for BudgetSource {
     const TIER: LeaseTier = LeaseTier::Region;
 
     fn holders(&self) -> u32 {
-        self.budgets.context.controls.sharers(&self.domain, true)
+        self.budgets.context.fleet.sharers(&self.domain, true)
     }
 
     async fn draw(&self, lease: &RegionLease, tokens: i64) -> (i64, Option<ChargeResult>) {

@@ -83,7 +83,7 @@ impl ReplicaLeases {
         domain: &str,
         now: i64,
     ) -> Option<Arc<ReplicaLease>> {
-        let holders = self.context.controls.sharers(domain, global);
+        let holders = self.context.fleet.sharers(domain, global);
         if charge.need > state::largest_lease(&charge.limit, holders) {
             return None;
         }
@@ -123,7 +123,7 @@ impl TokenSource for BucketSource {
     const TIER: LeaseTier = LeaseTier::Replica;
 
     fn holders(&self) -> u32 {
-        self.leases.context.controls.sharers(&self.domain, self.global)
+        self.leases.context.fleet.sharers(&self.domain, self.global)
     }
 
     async fn draw(&self, lease: &ReplicaLease, tokens: i64) -> (i64, Option<ChargeResult>) {

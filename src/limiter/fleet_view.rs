@@ -9,13 +9,13 @@ use crate::rules::Mode;
 
 /// Heartbeats write these maps, which are keyed by domain, and calls read them without a lock.
 #[derive(Default)]
-pub struct Controls {
+pub struct FleetView {
     switches: ArcSwap<HashMap<String, Mode>>,
     replicas: ArcSwap<HashMap<String, u32>>,
     regions: ArcSwap<HashMap<String, u32>>,
 }
 
-impl Controls {
+impl FleetView {
     /// Replaces the kill switches, which take the place of the rule files' `mode`.
     pub fn set_switches(&self, switches: HashMap<String, Mode>) {
         self.switches.store(Arc::new(switches));

@@ -1,0 +1,135 @@
+//! Finds the controls that apply to a descriptor, and the limit that they leave a rule with.
+
+use smallvec::SmallVec;
+
+use super::set::DomainGroups;
+use super::validity::check_terms;
+use super::{Control, ControlKind, ControlSet};
+use crate::bucket::{Limit, MAX_COUNT};
+use crate::clock::Clock;
+use crate::rules::{Entry, Rule};
+
+/// One domain's controls, as one call sees them. The default has none.
+#[derive(Clone, Copy, Default)]
+pub struct DomainControls<'s> {
+    regional: Option<&'s DomainGroups>,
+    global: Option<&'s DomainGroups>,
+    clock: Option<&'s Clock>,
+}
+
+/// The controls that apply to one bucket.
+#[derive(Default)]
+pub struct LimitControls<'s> {
+    pub winning_override: Option<&'s Control>,
+    pub grants: SmallVec<[&'s Control; 2]>,
+}
+
+/// Which kinds of control have changed a bucket's limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Adjustment {
+    pub overridden: bool,
+    pub granted: bool,
+}
+
+impl Adjustment {
+    pub fn name(self) -> Option<&'static str> {
+        match (self.overridden, self.granted) {
+            (false, false) => None,
+            (true, false) => Some("override"),
+            (false, true) => Some("grant"),
+            (true, true) => Some("override,grant"),
+        }
+    }
+}
+
+impl<'s> DomainControls<'s> {
+    #[inline]
+    pub(super) fn new(regional: &'s ControlSet, global: &'s ControlSet, domain: &str, clock: &'s Clock) -> Self {
+        let [regional, global] = [regional, global].map(|set| set.domains.get(domain).map(|groups| &**groups));
+        DomainControls { regional, global, clock: Some(clock) }
+    }
+
+    pub fn now(&self) -> i64 {
+        self.clock.map_or(0, Clock::now)
+    }
+
+    #[inline]
+    pub fn may_block(&self) -> bool {
+        self.regional.is_some_and(|groups| !groups.blocks.is_empty())
+    }
+
+    /// The blocks in force that cover a descriptor.
+    pub fn blocks(&self, entries: &[Entry<'_>]) -> SmallVec<[&'s Control; 2]> {
+        let mut blocks = SmallVec::new();
+        for group in self.regional.iter().flat_map(|groups| &groups.blocks) {
+            group.visit_covering(entries, &mut |block| blocks.extend(self.is_in_force(block).then_some(block)));
+        }
+        blocks
+    }
+
+    /// The limit of the bucket that `entries` reach under `rule`.
+    #[inline]
+    pub fn limit(&self, rule: &Rule, entries: &[Entry<'_>]) -> (Limit, Adjustment) {
+        match self.groups_for(rule) {
+            None => (rule.limit, Adjustment::default()),
+            Some(_) => self.on_limit(rule, entries).apply_to(&rule.limit),
+        }
+    }
+
+    /// Only the entries that are part of the bucket's key are matched, so one bucket never has two counts. That also
+    /// suspends a control at the very moment at which a reload makes it invalid.
+    pub fn on_limit(&self, rule: &Rule, entries: &[Entry<'_>]) -> LimitControls<'s> {
+        let mut found = LimitControls::default();
+        let Some(domain) = self.groups_for(rule) else { return found };
+        for groups in rule.control_names().filter_map(|name| domain.by_limit.get(name)) {
+            let keyed: SmallVec<[Entry<'_>; 4]> = rule.keyed_entries(entries).collect();
+            for group in groups {
+                let kind = group.subject.kind;
+                group.visit_covering(&keyed, &mut |control| {
+                    if self.is_in_force(control) && check_terms(kind, control, &rule.limit).is_ok() {
+                        found.add(kind, control);
+                    }
+                });
+            }
+        }
+        found
+    }
+
+    #[inline]
+    fn groups_for(&self, rule: &Rule) -> Option<&'s DomainGroups> {
+        if rule.global { self.global } else { self.regional }
+    }
+
+    fn is_in_force(&self, control: &Control) -> bool {
+        control.is_in_force(|| self.now())
+    }
+}
+
+impl<'s> LimitControls<'s> {
+    pub fn iter(&self) -> impl Iterator<Item = &'s Control> {
+        self.winning_override.into_iter().chain(self.grants.iter().copied())
+    }
+
+    fn add(&mut self, kind: ControlKind, control: &'s Control) {
+        // The last two only make every replica choose alike among the lines of one import.
+        let rank = |it: &'s Control| (it.values.len(), it.changed_at, it.count, it.burst);
+        if kind == ControlKind::Grant {
+            // A descriptor that repeats an entry finds the same grant again.
+            if !self.grants.iter().any(|known| std::ptr::eq(*known, control)) {
+                self.grants.push(control);
+            }
+        } else if self.winning_override.is_none_or(|winner| rank(control) > rank(winner)) {
+            self.winning_override = Some(control);
+        }
+    }
+
+    fn apply_to(&self, limit: &Limit) -> (Limit, Adjustment) {
+        let adjustment = Adjustment { overridden: self.winning_override.is_some(), granted: !self.grants.is_empty() };
+        if adjustment == Adjustment::default() {
+            return (*limit, adjustment);
+        }
+        let (count, burst) = self.winning_override.map_or((limit.count(), None), |it| (it.count, it.burst));
+        let count = self.grants.iter().fold(count, |sum, grant| sum.saturating_add(grant.count));
+        (limit.with_count(count.min(MAX_COUNT), burst), adjustment)
+    }
+}

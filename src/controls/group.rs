@@ -1,0 +1,113 @@
+//! Holds the controls of one subject, and finds those that cover a descriptor in constant time.
+
+use std::hash::Hasher;
+use std::sync::{Arc, LazyLock};
+
+use hashbrown::HashTable;
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+use super::{Control, SelectorKey, Subject};
+use crate::rules::{Entry, write_hashed_value};
+
+/// Calls read a group while its next version is built, and a change copies only one of this many shards.
+const SHARDS: usize = 64;
+
+/// Its key is secret, so nobody can choose a value that has another's digest.
+static HASHER: LazyLock<SipHasher13> = LazyLock::new(|| SipHasher13::new_with_key(&rand::random()));
+
+/// Stands for a selector's values, which saves a call from loading and comparing them.
+type Digest = (u64, u64);
+
+/// The latest version of each control of one subject, removed ones included. It is cheap to clone.
+#[derive(Clone)]
+pub(super) struct Group {
+    pub subject: Arc<Subject>,
+    shards: [Option<Arc<HashTable<Slot>>>; SHARDS],
+    /// How many of the controls have not been removed.
+    present: usize,
+}
+
+#[derive(Clone)]
+struct Slot {
+    digest: Digest,
+    control: Arc<Control>,
+}
+
+impl Group {
+    pub fn new(subject: Arc<Subject>) -> Group {
+        Group { subject, shards: [const { None }; SHARDS], present: 0 }
+    }
+
+    /// Keeps the control unless a version that is at least as new is here. Returns whether it was kept.
+    pub fn merge(&mut self, control: &Arc<Control>) -> bool {
+        let digest = digest_of(control);
+        let shard = Arc::make_mut(self.shards[shard_of(digest)].get_or_insert_default());
+        match shard.find_mut(digest.0, |slot| slot.digest == digest && slot.control.id == control.id) {
+            Some(slot) if !control.supersedes(&slot.control) => return false,
+            Some(slot) => self.present -= usize::from(!std::mem::replace(&mut slot.control, control.clone()).removed),
+            None => _ = shard.insert_unique(digest.0, Slot { digest, control: control.clone() }, |slot| slot.digest.0),
+        }
+        self.present += usize::from(!control.removed);
+        true
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Control>> {
+        self.shards.iter().flatten().flat_map(|shard| shard.iter().map(|slot| &slot.control))
+    }
+
+    /// The controls that have the same selector as `control`. Only grants come in more than one.
+    pub fn with_selector_of(&self, control: &Control) -> impl Iterator<Item = &Arc<Control>> + use<'_> {
+        self.with_digest(digest_of(control))
+    }
+
+    /// Visits each control whose entries are all among `entries`, whether or not it is in force.
+    #[inline]
+    pub fn visit_covering<'g>(&'g self, entries: &[Entry<'_>], visit: &mut impl FnMut(&'g Control)) {
+        if self.present > 0 {
+            self.search(&self.subject.keys, *HASHER, entries, visit);
+        }
+    }
+
+    /// Tries each value that `entries` have for the first key. `hasher` has taken the values of the earlier keys.
+    fn search<'g>(
+        &'g self,
+        keys: &[SelectorKey],
+        hasher: SipHasher13,
+        entries: &[Entry<'_>],
+        visit: &mut impl FnMut(&'g Control),
+    ) {
+        let [key, later_keys @ ..] = keys else {
+            return self.with_digest(hasher.finish128().as_u64()).for_each(|control| visit(control));
+        };
+        for entry in entries.iter().filter(|entry| entry.key == key.name.as_bytes()) {
+            let mut hasher = hasher;
+            match key.hashed {
+                true => write_hashed_value(entry.value, &mut |hash| add(&mut hasher, hash.as_bytes())),
+                false => add(&mut hasher, entry.value),
+            }
+            self.search(later_keys, hasher, entries, visit);
+        }
+    }
+
+    #[inline]
+    fn with_digest(&self, digest: Digest) -> impl Iterator<Item = &Arc<Control>> {
+        let slots = self.shards[shard_of(digest)].iter().flat_map(move |shard| shard.iter_hash(digest.0));
+        slots.filter(move |slot| slot.digest == digest).map(|slot| &slot.control)
+    }
+}
+
+fn digest_of(control: &Control) -> Digest {
+    let mut hasher = *HASHER;
+    control.values.iter().for_each(|value| add(&mut hasher, value.as_bytes()));
+    hasher.finish128().as_u64()
+}
+
+#[inline]
+fn add(hasher: &mut SipHasher13, value: &[u8]) {
+    hasher.write(value);
+    hasher.write_u32(value.len() as u32);
+}
+
+fn shard_of(digest: Digest) -> usize {
+    digest.1 as usize % SHARDS
+}

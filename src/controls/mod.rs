@@ -1,0 +1,35 @@
+//! Overrides, grants and blocks, which operators set on a running deployment.
+//!
+//! A `control` covers the descriptors that hold all the entries of its `selector`. A `set` holds the latest version of
+//! each control together with the `audit` trail, and two sets merge control by control. `live` holds the sets in force,
+//! and `effect` applies them to a descriptor. `validity` checks a control against the rules, and `format` is how
+//! controls are stored. This module does no I/O: `fleet` shares the sets between replicas.
+
+mod audit;
+mod control;
+mod effect;
+pub mod format;
+mod group;
+mod live;
+mod selector;
+mod set;
+#[cfg(test)]
+mod tests;
+mod validity;
+
+pub use self::audit::{AuditEntry, MAX_AUDIT_ENTRIES};
+pub use self::control::{Control, ControlKind, RETENTION_MICROS, Subject, format_time};
+pub use self::effect::{Adjustment, DomainControls, LimitControls};
+pub use self::live::{ControlSets, LiveControls, SyncProblem};
+pub use self::selector::{Selector, SelectorKey};
+pub use self::set::{Batch, ControlSet};
+pub use self::validity::LimitResolver;
+
+/// Quotes a user's text for an error message, and cuts it short if it is long.
+pub fn quoted(text: &str) -> String {
+    format!("`{}`", shortened(text, 80))
+}
+
+fn shortened(text: &str, max_chars: usize) -> String {
+    text.char_indices().nth(max_chars).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}

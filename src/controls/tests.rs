@@ -1,0 +1,193 @@
+//! Unit tests of merging, matching and the stored format.
+
+use std::sync::Arc;
+
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+
+use super::*;
+use crate::rules::{Entry, RuleSet};
+
+const RULES: &str = "
+domain: api
+descriptors:
+  - key: plan
+    keyed: false
+    descriptors:
+      - key: tenant
+        limits: [{name: monthly, rate: 100/month, algorithm: fixed_window}]
+        descriptors:
+          - key: route
+            limits: [{name: steady, rate: 10/s}, {name: bursty, rate: 10/min, burst: 30}]
+  - key: api_key
+    redact: true
+    limits: [{name: keys, rate: 5/s}]
+";
+
+fn entries(text: &str) -> Vec<Entry<'_>> {
+    let pairs = text.split(' ').map(|entry| entry.split_once('=').unwrap());
+    pairs.map(|(key, value)| Entry { key: key.as_bytes(), value: value.as_bytes() }).collect()
+}
+
+fn control(kind: ControlKind, selector: &str, limit: &str, count: u64, changed_at: i64) -> Control {
+    let pairs = selector.split(' ').map(|entry| entry.split_once('=').unwrap());
+    let pairs = pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+    let Selector { keys, values } = Selector::new(&RuleSet::parse(RULES).unwrap().domains()[0], pairs).unwrap();
+    let subject = Arc::new(Subject { domain: "api".into(), kind, limit: limit.into(), keys });
+    Control { subject, values, count, changed_at, ..Control::default() }
+}
+
+fn set_of(controls: &[Control]) -> ControlSet {
+    let mut set = ControlSet::default();
+    set.merge(Batch { controls: controls.iter().cloned().map(Arc::new).collect(), audit: Vec::new() });
+    set
+}
+
+fn live(controls: &[Control]) -> LiveControls {
+    let live = LiveControls::default();
+    live.publish(false, set_of(controls));
+    live
+}
+
+/// The count and the capacity of each limit that the descriptor reaches.
+fn limits(live: &LiveControls, descriptor: &str) -> Vec<(u64, u64)> {
+    let (rules, entries) = (RuleSet::parse(RULES).unwrap(), entries(descriptor));
+    let matches = rules.domains()[0].lookup(&entries, None);
+    live.with_domain("api", |controls| {
+        let limits = matches.reached().map(|(rule, ..)| controls.limit(rule, &entries).0);
+        limits.map(|limit| (limit.count(), limit.capacity())).collect()
+    })
+}
+
+#[test]
+fn the_override_with_most_entries_wins_and_then_the_newest() {
+    let live = live(&[
+        control(ControlKind::Override, "tenant=a route=/x", "steady", 1, 1),
+        control(ControlKind::Override, "tenant=a", "steady", 2, 2),
+        control(ControlKind::Override, "route=/y", "steady", 3, 3),
+        control(ControlKind::Override, "tenant=a", "bursty", 4, 4),
+    ]);
+    assert_eq!(limits(&live, "plan=p tenant=a route=/x"), [(100, 100), (1, 1), (4, 30)]);
+    assert_eq!(limits(&live, "plan=q tenant=a route=/y"), [(100, 100), (3, 3), (4, 30)]);
+    assert_eq!(limits(&live, "plan=q tenant=a route=/z"), [(100, 100), (2, 2), (4, 30)]);
+    assert_eq!(limits(&live, "plan=q tenant=b route=/x"), [(100, 100), (10, 10), (10, 30)]);
+}
+
+#[test]
+fn only_the_entries_in_a_buckets_key_choose_its_override() {
+    let live = live(&[
+        control(ControlKind::Override, "plan=p", "monthly", 1, 1),
+        control(ControlKind::Override, "tenant=a route=/x", "monthly", 2, 2),
+        control(ControlKind::Override, "tenant=b", "monthly", 3, 3),
+    ]);
+    assert_eq!(limits(&live, "plan=p tenant=a route=/x")[0], (100, 100));
+    assert_eq!(limits(&live, "plan=p tenant=a tenant=b"), [(100, 100)]);
+}
+
+#[test]
+fn grants_add_to_the_override_until_they_end() {
+    let grant = |id: &str, count, until| Control {
+        id: Some(id.into()),
+        until: Some(until),
+        ..control(ControlKind::Grant, "tenant=a", "monthly", count, 1)
+    };
+    let hour = 3_600_000_000;
+    let contract = Control { until: Some(3 * hour), ..control(ControlKind::Override, "tenant=a", "monthly", 500, 1) };
+    let live = live(&[contract, grant("one", 20, hour), grant("two", 3, 2 * hour), grant("two", 3, 2 * hour)]);
+    let counts = [0, 1, 2, 3].map(|hours| {
+        live.follow_clock(hours * hour + 1);
+        limits(&live, "plan=p tenant=a")[0].0
+    });
+    assert_eq!(counts, [523, 503, 500, 100]);
+}
+
+#[test]
+fn a_block_covers_its_entries_in_any_position() {
+    let block = |selector| control(ControlKind::Block, selector, "", 0, 1);
+    let live = live(&[block("tenant=a route=/x"), block("api_key=secret"), block("tenant=gone").removal(2)]);
+    for (descriptor, expected) in [
+        ("route=/x plan=p tenant=a", true),
+        ("tenant=b tenant=a route=/y route=/x", true),
+        ("other=1 api_key=secret", true),
+        ("tenant=a", false),
+        ("tenant=/x route=a", false),
+        ("tenant=a/ route=x", false),
+        ("tenant=gone", false),
+    ] {
+        assert_eq!(live.with_domain("api", |it| !it.blocks(&entries(descriptor)).is_empty()), expected, "{descriptor}");
+        assert!(live.with_domain("other", |it| it.blocks(&entries(descriptor)).is_empty()));
+    }
+}
+
+#[test]
+fn copies_agree_whatever_order_the_versions_arrive_in() {
+    let mut random = SmallRng::seed_from_u64(14);
+    let tenants = ["tenant=a", "tenant=b", "tenant=c"].map(|it| control(ControlKind::Override, it, "monthly", 0, 0));
+    for _ in 0..200 {
+        let version = |_| Control {
+            count: random.random_range(0..3),
+            removed: random.random(),
+            changed_at: random.random_range(0..3),
+            ..tenants[random.random_range(0..3)].clone()
+        };
+        let mut versions: Vec<_> = (0..10).map(version).collect();
+        let first = set_of(&versions);
+        versions.extend_from_within(..5);
+        versions.shuffle(&mut random);
+        let second = set_of(&versions);
+        for tenant in &tenants {
+            assert_eq!(first.version_of(tenant), second.version_of(tenant));
+            let newest = versions.iter().filter(|it| it.values == tenant.values).map(|it| it.changed_at).max();
+            assert_eq!(first.version_of(tenant).map(|it| it.changed_at), newest);
+        }
+    }
+}
+
+#[test]
+fn a_change_leaves_an_earlier_copy_as_it_was() {
+    let original = control(ControlKind::Override, "tenant=a", "monthly", 1, 1);
+    let before = set_of(std::slice::from_ref(&original));
+    let mut after = before.clone();
+    assert!(after.merge_control(&Arc::new(original.removal(0))));
+    assert_eq!((before.in_force("api", 0).count(), after.in_force("api", 0).count()), (1, 0));
+}
+
+#[test]
+fn the_audit_trail_keeps_the_latest_entries() {
+    let entries = |times: std::ops::Range<i64>| Batch {
+        controls: Vec::new(),
+        audit: times.map(|at| Arc::new(AuditEntry { at, ..AuditEntry::default() })).collect(),
+    };
+    let mut set = ControlSet::default();
+    set.merge(entries(0..1200));
+    assert!(set.merge(entries(0..1200)).is_empty());
+    assert_eq!(Vec::from_iter(set.audit().map(|entry| entry.at)), Vec::from_iter(200..1200));
+}
+
+#[test]
+fn a_large_batch_is_split_into_parts_that_read_back() {
+    let template = control(ControlKind::Override, "tenant=a", "monthly", 7, 1);
+    let numbered = |n: u32| Arc::new(Control { values: [format!("\"t\u{e9}\n{n}").into()].into(), ..template.clone() });
+    let audit = (0..250).map(|at| Arc::new(AuditEntry { at, ..AuditEntry::default() })).collect();
+    let (batch, mut read) = (Batch { controls: (0..3000).map(numbered).collect(), audit }, Batch::default());
+    for (part, _) in format::encode(&batch) {
+        assert!(part.len() < 2 * format::PART_BYTES);
+        let part = format::decode(part.as_bytes()).unwrap();
+        read.controls.extend(part.controls);
+        read.audit.extend(part.audit);
+    }
+    assert_eq!(read, batch);
+}
+
+#[test]
+fn a_part_of_another_version_or_shape_is_not_read() {
+    let part = |version, keys, values| {
+        let subject = format!(r#"{{"domain":"api","kind":"block","keys":{keys}}}"#);
+        let group = format!(r#"{{"subject":{subject},"controls":[{{"values":{values},"changed_at":1}}]}}"#);
+        format::decode(format!(r#"{{"format":{version},"groups":[{group}],"audit":[]}}"#).as_bytes())
+    };
+    assert_eq!(part(1, r#"[{"name":"k"}]"#, r#"["v"]"#).unwrap().len(), 1);
+    assert_eq!([part(2, r#"[{"name":"k"}]"#, r#"["v"]"#), part(1, "[]", "[]")], [None, None]);
+    assert_eq!([part(1, r#"[{"name":"k"}]"#, "[]"), format::decode(b"\xff")], [None, None]);
+}

@@ -1,0 +1,155 @@
+//! Checks overrides and grants against the rules: before one is set, and again to report those that a reload suspends.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+
+use super::{Control, ControlKind, Subject, quoted};
+use crate::bucket::{Algorithm, Limit, MAX_COUNT, MAX_LOG_ENTRIES};
+use crate::rules::{Domain, Rule};
+
+/// The most choices that an error lists.
+const MAX_CHOICES: usize = 12;
+
+/// Why a limit cannot take a control's terms.
+pub(super) enum Misfit {
+    NotAWindow,
+    CountAbove(u64),
+    NoBurst,
+    BurstOutOfRange,
+}
+
+#[inline]
+pub(super) fn check_terms(kind: ControlKind, control: &Control, limit: &Limit) -> Result<(), Misfit> {
+    let algorithm = limit.algorithm();
+    let is_log = matches!(algorithm, Algorithm::SlidingLog | Algorithm::Concurrent);
+    let most = if is_log { MAX_LOG_ENTRIES } else { MAX_COUNT };
+    match control.burst {
+        _ if kind == ControlKind::Grant && algorithm != Algorithm::FixedWindow => Err(Misfit::NotAWindow),
+        _ if control.count > most => Err(Misfit::CountAbove(most)),
+        Some(_) if !matches!(algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket) => Err(Misfit::NoBurst),
+        Some(burst) if !(1..=MAX_COUNT).contains(&burst) => Err(Misfit::BurstOutOfRange),
+        _ => Ok(()),
+    }
+}
+
+/// Finds the rules that controls name in one domain. It remembers each subject, so that an import is checked quickly.
+pub struct LimitResolver<'r> {
+    domain: &'r Domain,
+    by_name: Option<HashMap<&'r str, Vec<&'r Rule>>>,
+    subjects: HashMap<Arc<Subject>, Result<NamedLimits<'r>, String>>,
+}
+
+/// The rules that one subject names.
+struct NamedLimits<'r> {
+    /// One rule for each combination of algorithm and period.
+    rules: Vec<&'r Rule>,
+    /// For each of the selector's keys, the only values that reach any of the rules, if they are listed.
+    values: Vec<Option<HashSet<&'r str>>>,
+}
+
+impl<'r> LimitResolver<'r> {
+    pub fn new(domain: &'r Domain) -> LimitResolver<'r> {
+        LimitResolver { domain, by_name: None, subjects: HashMap::new() }
+    }
+
+    /// Returns one of the rules that a new override or grant would apply to. They all have the same scope, and for a
+    /// grant the same window.
+    pub fn check_new(&mut self, control: &Control) -> Result<&'r Rule, String> {
+        let named = self.check(control)?;
+        let limit = || quoted(&control.subject.limit);
+        for ((key, value), reachable) in control.subject.keys.iter().zip(&control.values).zip(&named.values) {
+            if let Some(reachable) = reachable.as_ref().filter(|known| !key.hashed && !known.contains(&**value)) {
+                let (entry, choices) = (quoted(&format!("{}={value}", key.name)), choices(reachable.iter().copied()));
+                return Err(format!("{entry} never reaches the limit {}; its values are: {choices}", limit()));
+            }
+        }
+        if control.kind() == ControlKind::Grant && named.rules.len() > 1 {
+            let ids = choices(named.rules.iter().map(|rule| rule.id.as_str()));
+            return Err(format!("the limits named {} have different windows; give a rule id, such as: {ids}", limit()));
+        }
+        Ok(named.rules[0])
+    }
+
+    /// Why a stored control does not apply under these rules. `global` says where it is stored.
+    pub fn suspension(&mut self, control: &Control, global: bool) -> Option<String> {
+        if control.kind() == ControlKind::Block {
+            return None;
+        }
+        match self.check(control) {
+            Ok(named) if named.rules[0].global == global => None,
+            Ok(_) => Some(format!("the scope of the limit {} has changed", quoted(&control.subject.limit))),
+            Err(reason) => Some(reason),
+        }
+    }
+
+    fn check(&mut self, control: &Control) -> Result<&NamedLimits<'r>, String> {
+        let subject = &control.subject;
+        if !self.subjects.contains_key(subject) {
+            let resolved = self.resolve(subject);
+            self.subjects.insert(subject.clone(), resolved);
+        }
+        let named = self.subjects[subject].as_ref().map_err(String::clone)?;
+        for rule in &named.rules {
+            check_terms(subject.kind, control, &rule.limit).map_err(|misfit| explain(&misfit, control, rule))?;
+        }
+        Ok(named)
+    }
+
+    fn resolve(&mut self, subject: &Subject) -> Result<NamedLimits<'r>, String> {
+        let (domain, limit) = (self.domain, quoted(&subject.limit));
+        let by_name = self.by_name.get_or_insert_with(|| index_by_name(domain));
+        let Some(rules) = by_name.get(subject.limit.as_str()) else {
+            let names = choices(domain.rules().map(|rule| rule.name.as_deref().unwrap_or(&rule.id)));
+            return Err(format!("{} has no limit with the name or rule id {limit}; it has: {names}", domain.name));
+        };
+        if rules.iter().any(|rule| rule.control_names().all(|name| name != subject.limit)) {
+            let ids = choices(rules.iter().map(|rule| rule.id.as_str()));
+            return Err(format!("the limits named {limit} differ in their keys or scope; give a rule id: {ids}"));
+        }
+        let mut values = Vec::new();
+        for key in &subject.keys {
+            let keyed = || rules[0].keyed_keys().map(|(name, _)| name);
+            if keyed().all(|name| name != key.name) {
+                let (key, keys) = (quoted(&key.name), choices(keyed()));
+                return Err(format!("the limit {limit} has no bucket for each value of {key}; its keys are: {keys}"));
+            }
+            let listed = rules.iter().flat_map(|rule| rule.keyed_keys()).filter(|(name, _)| *name == key.name);
+            let listed: Option<Vec<_>> = listed.map(|(_, values)| values).collect();
+            values.push(listed.map(|lists| lists.into_iter().flatten().map(String::as_str).collect()));
+        }
+        let mut seen = HashSet::new();
+        let distinct = rules.iter().copied().filter(|rule| seen.insert((rule.limit.algorithm(), rule.limit.period())));
+        Ok(NamedLimits { rules: distinct.collect(), values })
+    }
+}
+
+fn index_by_name(domain: &Domain) -> HashMap<&str, Vec<&Rule>> {
+    let mut by_name = HashMap::<_, Vec<_>>::new();
+    for rule in domain.rules() {
+        rule.name.iter().chain([&rule.id]).for_each(|name| by_name.entry(name.as_str()).or_default().push(rule));
+    }
+    by_name
+}
+
+fn explain(misfit: &Misfit, control: &Control, rule: &Rule) -> String {
+    let (id, algorithm) = (quoted(&rule.id), rule.limit.algorithm().name());
+    match misfit {
+        Misfit::NotAWindow => format!("a grant needs a fixed window, but {id} is a {algorithm} limit; use an override"),
+        Misfit::CountAbove(most) => format!("the count {} is too high: {id} counts to {most} at most", control.count),
+        Misfit::NoBurst => format!("{id} is a {algorithm} limit, which has no burst"),
+        Misfit::BurstOutOfRange => format!("the burst {} is not from 1 to {MAX_COUNT}", control.burst.unwrap_or(0)),
+    }
+}
+
+/// The first few of the distinct names, sorted.
+fn choices<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let names = BTreeSet::from_iter(names);
+    let listed = names.iter().copied().take(MAX_CHOICES).collect::<Vec<_>>().join(", ");
+    match names.len() {
+        0 => "none".into(),
+        1..=MAX_CHOICES => listed,
+        all => format!("{listed} and {} more", all - MAX_CHOICES),
+    }
+}

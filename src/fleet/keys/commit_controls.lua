@@ -1,0 +1,29 @@
+-- Appends staged parts to the controls' log, all of them or none.
+-- KEYS:   log, parts, unused (see read_controls.lua)
+-- ARGV:   the name of the last part that these replace or '', then the names of the parts
+-- Reply:  1, or 0 if a part that is named is no longer there
+-- Expiry: none.
+local log, parts, unused = unpack(KEYS)
+local replaced = ARGV[1] ~= '' and redis.call('ZSCORE', log, ARGV[1])
+if ARGV[1] ~= '' and not replaced then
+  return 0
+end
+for index = 2, #ARGV do
+  if redis.call('HEXISTS', parts, ARGV[index]) == 0 then
+    return 0
+  end
+end
+
+local last = tonumber(redis.call('ZRANGE', log, -1, -1, 'WITHSCORES')[2]) or 0
+for index = 2, #ARGV do
+  -- Redis checks maxmemory only on a script's first write, so the deletion comes first.
+  redis.call('ZREM', unused, ARGV[index])
+  redis.call('ZADD', log, string.format('%d', last + index - 1), ARGV[index])
+end
+if replaced then
+  for _, name in ipairs(redis.call('ZRANGEBYSCORE', log, '-inf', replaced)) do
+    redis.call('ZADD', unused, 0, name)
+  end
+  redis.call('ZREMRANGEBYSCORE', log, '-inf', replaced)
+end
+return 1

@@ -1,0 +1,91 @@
+//! The keys that hold the controls of all domains: a log of immutable parts, which merge into the controls in force.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{KeyGroup, Scope, items, text};
+use crate::controls::format::PART_BYTES;
+use crate::rules::RuleSet;
+use crate::store::StoreError;
+use crate::store::redis::{RedisStore, Value};
+
+/// No domain has this tag, since `@` is escaped in a domain's name.
+const TAG: &str = "@controls";
+/// These commands carry more than a heartbeat does, and may go to another continent.
+const TIMEOUT: Duration = Duration::from_secs(3);
+const READ_BYTES: usize = 4 * PART_BYTES;
+/// A part that is not committed within this time is deleted.
+const STAGED_MILLIS: u64 = 600_000;
+const LOCK_MILLIS: u64 = 5000;
+
+/// The controls' keys in one Redis.
+pub(in crate::fleet) struct ControlKeys<'s>(KeyGroup<'s>);
+
+/// The next few parts of the log.
+pub(in crate::fleet) struct LogPage {
+    pub now: i64,
+    /// Whether they follow the part that was asked for. If not, they are the first of the log.
+    pub continues: bool,
+    pub parts_in_log: usize,
+    pub has_more: bool,
+    pub needs_sweep: bool,
+    /// Each part with its name.
+    pub parts: Vec<(String, Bytes)>,
+}
+
+impl<'s> ControlKeys<'s> {
+    pub fn new(store: &'s RedisStore, rules: &RuleSet, scope: Scope) -> ControlKeys<'s> {
+        ControlKeys(KeyGroup { timeout: TIMEOUT, ..KeyGroup::new(store, rules, scope, TAG) })
+    }
+
+    pub async fn read_after(&self, name: Option<&str>) -> Result<LogPage, StoreError> {
+        let arguments = [name.unwrap_or_default(), &READ_BYTES.to_string()];
+        let reply = self.0.script(include_str!("read_controls.lua"), &["log", "parts", "unused"], &arguments).await?;
+        use Value::Integer;
+        let [Integer(now), Integer(continues), Integer(logged), Integer(more), Integer(due), found] = items(&reply)
+        else {
+            return Err(StoreError::ErrorReply);
+        };
+        let part = |pair: &[Value]| match pair {
+            [name, Value::Bytes(part)] => Some((text(name)?.to_owned(), part.clone())),
+            _ => None,
+        };
+        Ok(LogPage {
+            now: *now,
+            continues: *continues == 1,
+            parts_in_log: *logged as usize,
+            has_more: *more == 1,
+            needs_sweep: *due > 0,
+            parts: items(found).chunks(2).map(part).collect::<Option<_>>().ok_or(StoreError::ErrorReply)?,
+        })
+    }
+
+    /// Stores a part outside the log, and returns its name.
+    pub async fn stage(&self, part: &str) -> Result<String, StoreError> {
+        let name = format!("{:024x}", rand::random::<u128>() >> 32);
+        let arguments = [&name, part, &STAGED_MILLIS.to_string()];
+        self.0.script(include_str!("stage_controls.lua"), &["parts", "unused"], &arguments).await?;
+        Ok(name)
+    }
+
+    /// Appends staged parts in one step, and drops the log up to the part `replaces`. Returns false, and changes
+    /// nothing, if Redis has lost any of them.
+    pub async fn commit(&self, names: &[String], replaces: Option<&str>) -> Result<bool, StoreError> {
+        let arguments = [replaces.unwrap_or_default()].into_iter().chain(names.iter().map(String::as_str));
+        let (keys, arguments) = (["log", "parts", "unused"], Vec::from_iter(arguments));
+        Ok(self.0.script(include_str!("commit_controls.lua"), &keys, &arguments).await? == Value::Integer(1))
+    }
+
+    /// Deletes the parts that nobody needs, a few at a time.
+    pub async fn sweep(&self) -> Result<(), StoreError> {
+        let source = include_str!("sweep_controls.lua");
+        while matches!(self.0.script(source, &["parts", "unused"], &[]).await?, Value::Integer(1..)) {}
+        Ok(())
+    }
+
+    /// Keeps the replicas from all sending the same large batch. Nothing breaks if two of them do.
+    pub async fn try_lock(&self) -> Result<bool, StoreError> {
+        Ok(self.0.command("SET", "lock", &["1", "NX", "PX", &LOCK_MILLIS.to_string()]).await? != Value::Nil)
+    }
+}
