@@ -31,6 +31,7 @@ const ASSETS: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+    ("/controls.js", SCRIPT, include_str!("page/controls.js")),
     ("/descriptor.js", SCRIPT, include_str!("page/descriptor.js")),
     ("/draw.js", SCRIPT, include_str!("page/draw.js")),
     ("/feed.js", SCRIPT, include_str!("page/feed.js")),

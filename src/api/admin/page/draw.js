@@ -72,12 +72,29 @@ export const withCode = (text) =>
 
 /**
  * A button that the page's one click listener recognizes by its data attribute.
- * @type {(label: string, action: "page" | "expand", value: string) => HTMLElement}
+ * @type {(label: string, action: "amend" | "expand", value: string) => HTMLElement}
  */
-export function button(label, action, value) {
+function button(label, action, value) {
   const node = element("button", "", label);
   node.dataset[action] = value;
   return node;
+}
+
+/**
+ * @param {string} parameter The part of the address that holds the page's number.
+ * @param {number} page From 1.
+ * @param {number} pages
+ * @param {string} contents
+ */
+export function pager(parameter, page, pages, contents) {
+  /** @type {(label: string, target: number) => HTMLElement} */
+  const turn = (label, target) => {
+    const node = button(label, "amend", `${parameter}=${target}`);
+    node.toggleAttribute("disabled", target < 1 || target > pages || target === page);
+    return node;
+  };
+  const turns = [turn("First", 1), turn("Previous", page - 1), turn("Next", page + 1), turn("Last", pages)];
+  return element("div", "pager", note(`Page ${page} of ${pages}: ${contents}`), ...turns);
 }
 
 /**

@@ -47,10 +47,12 @@ export class Feed {
   #subject;
   #polling = new AbortController();
   #onChange;
+  #interval;
 
   /** @param {() => void} onChange */
-  constructor(onChange) {
+  constructor(onChange, interval = POLL_INTERVAL_MS) {
     this.#onChange = onChange;
+    this.#interval = interval;
   }
 
   /**
@@ -79,7 +81,7 @@ export class Feed {
         else [this.report, this.error, this.time] = [result.value, undefined, Date.now()];
         this.#onChange();
       }
-      await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
+      await new Promise((resolve) => setTimeout(resolve, this.#interval));
     }
   }
 }

@@ -1,5 +1,6 @@
 // Shows one descriptor's limits: what is left of each, which one refuses, and until when.
 
+import { describeControl, removal } from "./controls.js";
 import { address, command, descriptorText } from "./descriptor.js";
 import { badge, banner, bar, element, formatAge, formatTime, note, table, withCode, withDetail } from "./draw.js";
 import { HttpError } from "./feed.js";
@@ -27,36 +28,81 @@ export function lookupView(context, entries, feed, top) {
   }
   if (!report) return [title, note("Reading the buckets…")];
   const related = relatedBuckets(context, entries, report, top);
-  if (!report.buckets.length) return [title, ...noLimit(context, report.mismatch), ...related];
+  const blocks = (report.blocks ?? []).map((block) => blockBanner(context, block));
+  if (!report.buckets.length) {
+    return [title, ...(blocks.length ? blocks : noLimit(context, report.mismatch)), ...related];
+  }
 
   /** @type {import("./draw.js").Column[]} */
   const columns = [["Limit"], ["Stage"], ["Cost", "number"], ["Left", "trend"], ["Full again"], ["State"]];
   const rows = report.buckets.map((bucket) => row(context, bucket, time));
-  const words = entries.map(([key, value]) => `${key}=${value}`);
-  const reset = element(
-    "p",
-    "note",
-    "To refill every bucket above, run ",
-    command(context.domain, ["reset", ...words]),
+  const cause = refusingBucket(report.buckets);
+  const verdicts = blocks.length ? blocks : [verdict(context, cause, time)];
+  return [title, ...verdicts, table(columns, rows), ...remedies(context, entries, cause), ...related];
+}
+
+/**
+ * A request passes once every bucket has room, so the longest wait decides.
+ * @param {BucketStatus[]} buckets
+ */
+function refusingBucket(buckets) {
+  /** @type {(bucket: BucketStatus) => number} */
+  const wait = (bucket) => bucket.retry_after_ms ?? Number.MAX_VALUE;
+  return buckets
+    .filter((bucket) => bucket.refusing)
+    .sort((a, b) => wait(b) - wait(a))
+    .at(0);
+}
+
+/**
+ * @param {Context} context
+ * @param {Control} block
+ */
+function blockBanner(context, block) {
+  const isEnforced = context.mode === "enforce";
+  const reason = block.reason ? ["Reason: ", element("bdi", "", block.reason), ". "] : [];
+  return banner(
+    isEnforced ? "refused" : "shadow",
+    descriptorText(Object.entries(block.entries)),
+    ` is ${describeControl(block)}${isEnforced ? "" : `, but passes because the domain is ${context.mode}`}. `,
+    ...reason,
+    "To end it, run ",
+    removal(context, block),
   );
-  return [title, verdict(context, report.buckets, time), table(columns, rows), reset, ...related];
+}
+
+/**
+ * The commands that let the descriptor pass the limit that refuses it.
+ * @param {Context} context
+ * @param {[string, string][]} entries
+ * @param {BucketStatus | undefined} cause
+ */
+function remedies(context, entries, cause) {
+  const rule = cause && context.rules.get(cause.rule.id);
+  if (!rule) return [];
+  const [words, limit] = [entries.map(([key, value]) => `${key}=${value}`), ["--limit", rule.name ?? rule.id]];
+  const change = [...words.slice(0, rule.entries.length), ...limit, "--count", "COUNT"];
+  /** @type {(purpose: string, words: string[]) => HTMLElement} */
+  const line = (purpose, words) => element("p", "note", `${purpose}: `, command(context.domain, words));
+  return [
+    line("Refill this limit", ["reset", ...words, ...limit]),
+    ...(rule.limit.includes("fixed_window") ? [line("Add to this window", ["grant", ...change])] : []),
+    line("Change its count", ["override", "set", ...change]),
+  ];
 }
 
 /** @type {(time: number, millis: number) => string} */
 const until = (time, millis) => `${formatTime(time + millis)}, in ${formatAge(Math.ceil(millis / 1000))}`;
 
 /**
- * A request passes once every bucket has room, so the longest wait decides.
  * @param {Context} context
- * @param {BucketStatus[]} buckets
+ * @param {BucketStatus | undefined} cause
  * @param {number} time
  */
-function verdict(context, buckets, time) {
-  /** @type {(bucket: BucketStatus) => number} */
-  const wait = (bucket) => bucket.retry_after_ms ?? Number.MAX_VALUE;
-  const [cause] = buckets.filter((bucket) => bucket.refusing).sort((a, b) => wait(b) - wait(a));
+function verdict(context, cause, time) {
   if (!cause) return banner("good", "The next request passes these limits.");
-  const limit = describeLimit({ ...cause.rule, name: context.rules.get(cause.rule.id)?.name ?? null });
+  const changes = (cause.controls ?? []).map((control) => ` (${describeControl(control)})`).join("");
+  const limit = describeLimit({ ...cause.rule, name: context.rules.get(cause.rule.id)?.name ?? null }) + changes;
   if (context.mode !== "enforce") {
     return banner(
       "shadow",
@@ -64,7 +110,9 @@ function verdict(context, buckets, time) {
     );
   }
   const end =
-    cause.retry_after_ms === null ? "for good: it costs more than the limit" : `until ${until(time, wait(cause))}`;
+    cause.retry_after_ms === null
+      ? "for good: it costs more than the limit"
+      : `until ${until(time, cause.retry_after_ms)}`;
   return banner("refused", `The next request is refused by ${limit}, ${end}.`);
 }
 
@@ -78,12 +126,13 @@ function row(context, bucket, time) {
   const isEmpty = bucket.refusing || bucket.shadow_refusing;
   const tone = refuses ? "refused" : isEmpty ? "shadow" : "good";
   const amount = `${left.toLocaleString("en")} of ${bucket.capacity.toLocaleString("en")}`;
+  const controls = (bucket.controls ?? []).map((control) => element("small", "", describeControl(control)));
   const state = badge(tone, refuses ? "refusing" : isEmpty ? "would refuse" : "has room");
   return [
     ruleName(context, bucket.rule.id),
     stageBadge(context, bucket.rule.stage),
     String(bucket.cost),
-    element("div", "", amount, bar(tone, Math.max(0, left / bucket.capacity || 0))),
+    element("div", "", amount, bar(tone, Math.max(0, left / bucket.capacity || 0)), ...controls),
     bucket.full_in_ms ? `in ${formatAge(Math.ceil(bucket.full_in_ms / 1000))}` : "now",
     isEmpty && bucket.retry_after_ms !== null
       ? withDetail(state, `until ${formatTime(time + bucket.retry_after_ms)}`)

@@ -1,5 +1,6 @@
 // Follows the address, polls for what it names, and draws the page. The address is in the URL's fragment.
 
+import { auditView, CONTROL_ROWS, controlsView } from "./controls.js";
 import { address, parseDescriptor } from "./descriptor.js";
 import { badge, banner, element, formatAge, update } from "./draw.js";
 import { Feed, HttpError, request } from "./feed.js";
@@ -12,6 +13,9 @@ const STALE_AFTER_MS = 5000;
 /** The traffic report may wait this long for a silent replica. */
 const FANOUT_MS = 3000;
 const MAX_ROWS = 200;
+/** A replica may hold 100,000 controls, so it is asked for them less often, and not for each key that is typed. */
+const CONTROLS_INTERVAL_MS = 4000;
+const TYPING_PAUSE_MS = 300;
 
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -19,6 +23,8 @@ const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 const field = (id) => /** @type {HTMLInputElement} */ (byId(id));
 const domainSelect = /** @type {HTMLSelectElement} */ (byId("domain"));
 const route = () => new URLSearchParams(location.hash.slice(1));
+/** @param {string} parameter */
+const pageNumber = (parameter) => Math.max(Number.parseInt(route().get(parameter) ?? "") || 1, 1);
 
 /** @type {Feed<StatusReport>} */
 const status = new Feed(draw);
@@ -28,6 +34,10 @@ const rules = new Feed(draw);
 const top = new Feed(draw);
 /** @type {Feed<BucketsReport>} */
 const lookup = new Feed(draw);
+/** @type {Feed<ControlsReport>} */
+const controls = new Feed(draw, CONTROLS_INTERVAL_MS);
+/** @type {Feed<AuditReport>} */
+const audit = new Feed(draw, CONTROLS_INTERVAL_MS);
 /** @type {string[]} The loaded domains, as last reported. */
 let loaded = [];
 /** @type {Set<string>} */
@@ -59,6 +69,10 @@ function followDomain(domain) {
   top.follow(domain?.name, (signal) =>
     request(withQuery("top", { ...query, limit: `${MAX_ROWS}`, rules: "active" }), signal),
   );
+  audit.follow(domain?.name, (signal) => request(withQuery("audit", query), signal));
+  const offset = (pageNumber("controls_page") - 1) * CONTROL_ROWS;
+  const body = domain && { ...query, search: route().get("controls") ?? "", offset, count: CONTROL_ROWS };
+  controls.follow(JSON.stringify(body), (signal) => request("controls", signal, body));
   // The rules can be many, so they are fetched again only when their digest changes.
   rules.follow(domain?.name, async (signal, previous) => {
     if (previous && previous.digest === ownReplica(shownDomain())?.digest) return previous;
@@ -124,7 +138,9 @@ function draw() {
       ? trafficViews(context, top.report, domain)
       : { summary: [], refused: [], hottest: [], shadow: [], unmatched: [] }),
     lookup: entries ? lookupView(context, entries, lookup, top.report) : [],
-    rules: rulesView(context, top.report, route().get("search") ?? "", Number.parseInt(route().get("page") ?? "") || 1),
+    rules: rulesView(context, top.report, route().get("search") ?? "", pageNumber("page")),
+    controls: controlsView(context, controls, route().has("controls"), pageNumber("controls_page")),
+    audit: auditView(context, audit),
   });
 }
 
@@ -193,6 +209,7 @@ function followAddress() {
   const [lookupField, text] = [field("lookup-field"), route().get("lookup") ?? ""];
   lookupField.value = text;
   field("search").value = route().get("search") ?? "";
+  field("controls-search").value = route().get("controls") ?? "";
   if (text) scrollTo(0, 0);
   draw();
   // A link from a rule leaves values open, so the cursor goes to the first of them.
@@ -206,12 +223,8 @@ function followAddress() {
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   // Tokens are printable ASCII. Any other character would make `fetch` throw.
-  sessionStorage.setItem(
-    "token",
-    field("token")
-      .value.trim()
-      .replace(/[^ -~]/g, "?"),
-  );
+  const token = field("token").value.trim();
+  sessionStorage.setItem("token", token.replace(/[^ -~]/g, "?"));
   field("token").value = "";
   needsToken = false;
   draw();
@@ -221,9 +234,15 @@ byId("lookup-form").addEventListener("submit", (event) => {
   location.hash = address(domainSelect.value, { lookup: field("lookup-field").value.trim() });
 });
 byId("search").addEventListener("input", () => amendAddress({ search: field("search").value, page: "" }));
+let typing = 0;
+byId("controls-search").addEventListener("input", () => {
+  clearTimeout(typing);
+  const search = () => amendAddress({ controls: field("controls-search").value, controls_page: "" });
+  typing = setTimeout(search, TYPING_PAUSE_MS);
+});
 byId("main").addEventListener("click", ({ target }) => {
-  const { page, expand } = target instanceof HTMLButtonElement ? target.dataset : {};
-  if (page) amendAddress({ page });
+  const { amend, expand } = target instanceof HTMLButtonElement ? target.dataset : {};
+  if (amend) amendAddress(Object.fromEntries(new URLSearchParams(amend)));
   if (expand) {
     if (!expanded.delete(expand)) expanded.add(expand);
     draw();

@@ -74,11 +74,44 @@ interface BucketStatus {
   retry_after_ms: number | null;
   refusing: boolean;
   shadow_refusing: boolean;
+  controls?: Control[];
 }
 
 interface BucketsReport {
   buckets: BucketStatus[];
+  blocks?: Control[];
   mismatch?: Mismatch;
+}
+
+interface Control {
+  kind: "override" | "grant" | "block";
+  entries: Record<string, string>;
+  limit?: string;
+  count?: number;
+  burst?: number;
+  until?: string;
+  reason?: string;
+  changed_at: string;
+  suspended?: string;
+}
+
+interface ControlsReport {
+  total: number;
+  controls: Control[];
+}
+
+interface Change {
+  at: string;
+  action: string;
+  target: string;
+  before?: string;
+  after?: string;
+  from: string;
+  reason?: string;
+}
+
+interface AuditReport {
+  changes: Change[];
 }
 
 interface ReplicaHealth {

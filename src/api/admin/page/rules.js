@@ -1,7 +1,7 @@
 // Shows the rules with their traffic, a page at a time, and searches them.
 
 import { lookupLink } from "./descriptor.js";
-import { badge, button, element, formatCount, note, plot, table, withDetail } from "./draw.js";
+import { badge, element, formatCount, note, pager, plot, table, withDetail } from "./draw.js";
 
 const PAGE_ROWS = 25;
 /** A current rate is the mean of this many of the latest steps. */
@@ -78,7 +78,8 @@ export function rulesView(context, top, search, wantedPage) {
   /** @type {import("./draw.js").Column[]} */
   const numbers = ["Requests/s", "Refused/s", "Shadow/s"].map((label) => [label, "number"]);
   const list = table([["Rule"], ["Stage"], ...numbers, ["Last minute", "trend"]], rows);
-  return pages > 1 ? [pager(page, pages, found.length), list] : [list];
+  const contents = `${found.length.toLocaleString("en")} rules, those with traffic first`;
+  return pages > 1 ? [pager("page", page, pages, contents), list] : [list];
 }
 
 /**
@@ -96,17 +97,4 @@ function rates(top, traffic) {
   const peak = `Peak: ${formatCount(Math.max(0, ...line(0)) / top.step_seconds)} requests a second`;
   const chart = plot({ requests: line(0), shadow: line(2), refused: line(1) }, peak);
   return [current("", 0), current("refused", 1), current("shadow", 2), chart];
-}
-
-/** @type {(page: number, pages: number, count: number) => HTMLElement} */
-function pager(page, pages, count) {
-  /** @type {(label: string, target: number) => HTMLElement} */
-  const turn = (label, target) => {
-    const node = button(label, "page", String(target));
-    node.toggleAttribute("disabled", target < 1 || target > pages || target === page);
-    return node;
-  };
-  const place = note(`Page ${page} of ${pages}: ${count.toLocaleString("en")} rules, those with traffic first`);
-  const turns = [turn("First", 1), turn("Previous", page - 1), turn("Next", page + 1), turn("Last", pages)];
-  return element("div", "pager", place, ...turns);
 }

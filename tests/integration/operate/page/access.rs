@@ -4,13 +4,17 @@ use crate::support::Backend;
 #[test]
 fn it_asks_for_the_token_and_another_site_gets_nothing() {
     let browser = Browser::start();
-    let guarded = Tidegate::with_rules(RULES).env("ADMIN_TOKEN", "sesame").start();
+    let guarded = Tidegate::with_rules(RULES).env("ADMIN_TOKEN", "other").env("ADMIN_READ_TOKEN", "sesame").start();
     browser.open(&guarded.admin_url("/#domain=web"));
     browser.wait_for("#login", "ADMIN_TOKEN");
     for (token, selector, outcome) in [("guess", "#token + #token-error", "wrong"), ("sesame", "#rules", "visitor")] {
         browser.type_in("#token", token);
         browser.click("#login button");
         browser.wait_for(selector, outcome);
+    }
+    browser.enter("#lookup-field", "visitor=a");
+    for (panel, text) in [("#lookup", "9 of 9"), ("#controls", "No override"), ("#audit", "Nobody has changed")] {
+        browser.wait_for(panel, text);
     }
 
     let (open, site) = (Tidegate::with_rules(RULES).start(), Backend::start());

@@ -22,11 +22,9 @@ fn a_row_leads_to_a_lookup_that_has_its_own_address_and_changes_nothing() {
     browser.open("about:blank");
     browser.open(address.as_str().unwrap());
     browser.wait_for("#lookup", "0 of 5");
-    let command = browser.text("#lookup .command").replacen("tidegate", env!("CARGO_BIN_EXE_tidegate"), 1);
-    let port = replica.address("admin").port().to_string();
-    let run = std::process::Command::new("bash").args(["-c", &command]).env("DEBUG_PORT", port).output().unwrap();
-    assert!(run.status.success(), "{command}: {run:?}");
+    run_shown_command(&browser, &replica, "#lookup .command");
     browser.wait_for("#lookup", "5 of 5");
+    assert!(browser.text("#lookup").contains("95 of 100"), "only the limit that refused is refilled");
     browser.wait_for("#lookup .banner", "passes");
 
     // A tenant's name is enough, and leads on to its refused route.
@@ -75,7 +73,7 @@ fn any_of_two_thousand_rules_can_be_found_and_they_come_after_the_other_panels()
     let top = |id| browser.evaluate(&format!("document.getElementById('{id}').offsetTop")).as_u64().unwrap();
     assert!(["refused", "replicas", "store"].into_iter().all(|id| top(id) < 800 && top(id) < top("rules")));
 
-    browser.click("#rules [data-page='80']");
+    browser.click("#rules [data-amend='page=80']");
     browser.wait_for("#rules", "Page 80 of 80");
     assert_eq!(browser.count("#rules tbody tr"), 25);
     browser.type_in("#search", "T12");

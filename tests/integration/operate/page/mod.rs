@@ -1,6 +1,7 @@
 //! The status page, in Chromium.
 
 mod access;
+mod controls;
 mod health;
 mod lookup;
 mod traffic;
@@ -42,6 +43,15 @@ fn words(browser: &Browser, selector: &str) -> String {
 #[track_caller]
 fn wait_for_words(browser: &Browser, selector: &str, text: &str) {
     eventually(&format!("{selector} shows {text:?}"), || words(browser, selector).contains(text));
+}
+
+/// Pastes a command from the page into a shell, with 50 for its `COUNT`.
+#[track_caller]
+fn run_shown_command(browser: &Browser, replica: &Tidegate, selector: &str) {
+    let command = browser.text(selector).replacen("tidegate", env!("CARGO_BIN_EXE_tidegate"), 1).replace("COUNT", "50");
+    let port = replica.address("admin").port().to_string();
+    let run = std::process::Command::new("bash").args(["-c", &command]).env("DEBUG_PORT", port).output().unwrap();
+    assert!(!command.is_empty() && run.status.success(), "{command}: {run:?}");
 }
 
 /// Checks the page as it is, in a wide light window and a narrow dark one, and saves a screenshot of each.
