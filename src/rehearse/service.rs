@@ -45,11 +45,15 @@ impl Service {
         }
     }
 
-    /// Decides a request that arrives at `now`, in microseconds since the Unix epoch.
-    pub async fn decide(&self, now: i64, request: &Request<'_>) -> Result<Answer<'_>, InvalidRequest> {
+    /// Decides a request that arrives at `now`, in microseconds since the Unix epoch. Await it before the next call.
+    pub fn decide<'s>(
+        &'s self,
+        now: i64,
+        request: &Request<'_>,
+    ) -> impl Future<Output = Result<Answer<'s>, InvalidRequest>> {
         self.now.store(now, Relaxed);
         self.sweep_when_due(now);
-        self.limiter.decide(&self.rules, request).await
+        self.limiter.decide(&self.rules, request)
     }
 
     /// How many buckets were dropped while in use, because the store was full.

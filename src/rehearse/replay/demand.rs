@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
 
-use hashbrown::HashTable;
+use hashbrown::{HashMap, HashTable};
 
 use crate::bucket::{Key, Limit, Shape};
 
@@ -20,7 +20,10 @@ const MAX_BARS: u32 = 8;
 /// sample, chosen by the hash of their key, which halves whenever it grows too large.
 #[derive(Default)]
 pub struct Demand {
+    /// Idle buckets are moved out, so that the table which every request reads stays in the CPU's cache.
     buckets: HashTable<BucketDemand>,
+    /// The peak of each sampled bucket, by its hash, as of when it was last moved out of `buckets`.
+    idle_peaks: HashMap<u64, u64>,
     /// The sample has one bucket in two to the power of this.
     halvings: u32,
     sweep_at_size: usize,
@@ -79,25 +82,21 @@ impl Demand {
     }
 
     fn sweep(&mut self, now: i64) {
-        let is_idle = |bucket: &BucketDemand| bucket.newest.until <= now;
-        while self.sample().filter(|bucket| is_idle(bucket)).count() > MAX_SAMPLE {
+        let idle = self.buckets.extract_if(|bucket| bucket.newest.until <= now);
+        add_to_sample(&mut self.idle_peaks, self.halvings, idle.map(|bucket| (bucket.hash, bucket.peak)));
+        while self.idle_peaks.len() > MAX_SAMPLE {
             self.halvings += 1;
+            self.idle_peaks.retain(|&hash, _| is_sampled(hash, self.halvings));
         }
-        self.buckets.retain(|bucket| {
-            if is_idle(bucket) {
-                bucket.older = VecDeque::new();
-            }
-            !is_idle(bucket) || bucket.is_sampled(self.halvings)
-        });
         self.sweep_at_size = (2 * self.buckets.len()).max(MIN_SWEEP_SIZE);
-    }
-
-    fn sample(&self) -> impl Iterator<Item = &BucketDemand> {
-        self.buckets.iter().filter(|bucket| bucket.is_sampled(self.halvings))
+        // A sweep visits every slot, so the table must not keep the size of a past burst.
+        self.buckets.shrink_to(2 * self.sweep_at_size, |bucket| bucket.hash);
     }
 
     pub fn peaks(&self) -> Peaks {
-        let mut peaks: Vec<_> = self.sample().map(|bucket| bucket.peak).collect();
+        let mut sample = self.idle_peaks.clone();
+        add_to_sample(&mut sample, self.halvings, self.buckets.iter().map(|bucket| (bucket.hash, bucket.peak)));
+        let mut peaks: Vec<_> = sample.into_values().collect();
         peaks.sort_unstable();
         let percentile = |percent: usize| {
             peaks.get((peaks.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or_default()
@@ -153,11 +152,18 @@ impl BucketDemand {
         self.total = self.total.saturating_add(tokens);
         self.peak = self.peak.max(self.total);
     }
+}
 
-    /// It reads bits from the middle of the hash, since the table uses those at both ends.
-    fn is_sampled(&self, halvings: u32) -> bool {
-        (self.hash >> 28).trailing_zeros() >= halvings
+fn add_to_sample(sample: &mut HashMap<u64, u64>, halvings: u32, peaks: impl Iterator<Item = (u64, u64)>) {
+    for (hash, peak) in peaks.filter(|&(hash, _)| is_sampled(hash, halvings)) {
+        let highest = sample.entry(hash).or_default();
+        *highest = peak.max(*highest);
     }
+}
+
+/// It reads bits from the middle of the hash, since the table of buckets uses those at both ends.
+fn is_sampled(hash: u64, halvings: u32) -> bool {
+    (hash >> 28).trailing_zeros() >= halvings
 }
 
 #[cfg(test)]
@@ -203,12 +209,22 @@ mod tests {
     }
 
     #[test]
+    fn a_bucket_that_comes_back_is_counted_once_with_its_highest_peak() {
+        let (mut demand, limit) = (Demand::default(), each_second(Algorithm::TokenBucket));
+        for (now, tokens) in (0..15_000).map(|number| (number, [2, 7, 3][number as usize / 5000])) {
+            demand.add(&Key::from((now % 5000).to_string().as_str()), &limit, tokens, now * SECOND / 100);
+        }
+        let peaks = demand.peaks();
+        assert_eq!((peaks.sampled, peaks.buckets, peaks.histogram[0].from, peaks.p100), (false, 5000, 7, 7));
+    }
+
+    #[test]
     fn idle_buckets_are_sampled_and_the_highest_peak_is_kept() {
         let (mut demand, limit) = (Demand::default(), each_second(Algorithm::TokenBucket));
         for number in 0..400_000 {
             let tokens = if number == 77 { 5000 } else { 1 + number % 10 / 7 * 4 };
             demand.add(&Key::from(number.to_string().as_str()), &limit, tokens, number as i64 * 1000);
-            assert!(demand.buckets.len() < 2 * MAX_SAMPLE + 3000);
+            assert!(demand.buckets.len() < 3000 && demand.idle_peaks.len() <= MAX_SAMPLE);
         }
         let peaks = demand.peaks();
         assert_eq!((peaks.sampled, peaks.p50, peaks.p99, peaks.p100), (true, 1, 5, 5000));

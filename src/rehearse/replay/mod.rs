@@ -93,20 +93,19 @@ pub async fn run(
     let mut tally = Tally::new(&replayed.domains()[written.index]);
     let mut logs = Logs::open(&settings.logs, columns, settings.reorder as usize)?;
     while let Some(record) = logs.next_record()? {
-        let (now, (descriptors, usage)) = (record.time, template.fill(&record));
+        let (now, (descriptors, usage)) = (record.time, template.fill(record));
         tally.count_line(now);
+        // Envoy makes no call for a request that has no descriptor.
+        if !descriptors.is_empty() {
+            let request = Request { domain: written.name.as_bytes(), descriptors, ..Request::default() };
+            let answer = send(&service, now, &request, usage).await?;
+            tally.count_answer(&request, usage, &answer);
+            if let Some(old_service) = &old_service {
+                tally.compare(&request, &answer, &send(old_service, now, &request, usage).await?);
+            }
+        }
         if tally.requests.is_multiple_of(REQUESTS_BETWEEN_PROGRESS) {
             progress(tally.requests, logs.progress());
-        }
-        // Envoy makes no call for a request that has no descriptor.
-        if descriptors.is_empty() {
-            continue;
-        }
-        let request = Request { domain: written.name.as_bytes(), descriptors, ..Request::default() };
-        let answer = send(&service, now, &request, usage).await?;
-        tally.count_answer(&request, usage, &answer);
-        if let Some(old_service) = &old_service {
-            tally.compare(&request, &answer, &send(old_service, now, &request, usage).await?);
         }
     }
 

@@ -46,7 +46,7 @@ impl Template {
     }
 
     /// The line's descriptors and its usage. One that lacks a value or its hits is left out, as it is by Envoy.
-    pub fn fill<'a>(&'a self, record: &'a Record) -> (Vec<Descriptor<'a>>, u64) {
+    pub fn fill<'a>(&'a self, record: Record<'a>) -> (Vec<Descriptor<'a>>, u64) {
         let values: SmallVec<[_; 8]> = record.values().collect();
         let count = |column: usize| values[column].map(Record::count);
         let fill_one = |descriptor: &'a DescriptorColumns| {

@@ -20,17 +20,18 @@ const SAMPLE_LINES: usize = 1000;
 const MAX_LISTED_FIELDS: usize = 200;
 
 /// What is kept of one line.
-pub struct Record {
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
     /// In microseconds since the Unix epoch.
     pub time: i64,
     /// Each column's length and bytes.
-    columns: Box<[u8]>,
+    pub(super) columns: &'a [u8],
 }
 
-impl Record {
+impl<'a> Record<'a> {
     /// The value of each column, or `None` where the line lacks a field for it.
-    pub fn values(&self) -> impl Iterator<Item = Option<&[u8]>> {
-        let mut rest = &self.columns[..];
+    pub fn values(self) -> impl Iterator<Item = Option<&'a [u8]>> {
+        let mut rest = self.columns;
         std::iter::from_fn(move || {
             let length = u32::from_ne_bytes(*rest.split_off(..4)?.first_chunk()?);
             Some(if length == MISSING { None } else { rest.split_off(..length as usize) })
@@ -115,7 +116,7 @@ impl Columns {
         number
     }
 
-    pub(super) fn read(&mut self, line: &[u8]) -> Result<Record, Skip> {
+    pub(super) fn read(&mut self, line: &[u8]) -> Result<Record<'_>, Skip> {
         let mut found: SmallVec<[_; 8]> = smallvec![None; self.names.len()];
         json::find(line, &self.names, &mut found).map_err(|_| Skip::from(SkipReason::NotJson))?;
         self.seen.iter_mut().zip(&found).for_each(|(seen, raw)| *seen |= raw.is_some());
@@ -127,7 +128,7 @@ impl Columns {
         let names = &self.names;
         let bad = |field: usize, hint: &str| Skip::bad_value(&names[field], hint);
         let mut texts: SmallVec<[_; 8]> = SmallVec::new();
-        for (field, raw) in found.into_iter().enumerate() {
+        for (field, raw) in found.iter().enumerate() {
             texts.push(raw.map_or(Ok(None), text_of).map_err(|hint| bad(field, hint))?);
         }
         let time = texts[TIME].as_deref().ok_or(Skip::from(SkipReason::NoTime))?;
@@ -138,7 +139,7 @@ impl Columns {
             column.write(&texts, &mut self.buffer).map_err(|field| bad(field, "it must be a whole number"))?;
         }
         self.missing.iter_mut().zip(&texts).for_each(|(missing, text)| *missing += u64::from(text.is_none()));
-        Ok(Record { time, columns: self.buffer[..].into() })
+        Ok(Record { time, columns: &self.buffer })
     }
 
     /// Fails if there were lines of JSON, and none of them had one of the fields.

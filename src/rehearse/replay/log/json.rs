@@ -97,7 +97,9 @@ impl<'a> Visitor<'_> for Keys<'a> {
         let (start, end) = (self.prefix.len(), self.prefix.len() + key.len());
         for (number, name) in self.names.iter().map(String::as_bytes).enumerate() {
             let is_whole = name.len() == end;
-            if (is_whole || name.get(end) == Some(&b'.')) && name[start..end] == *key && name[..start] == *self.prefix {
+            // Comparing an empty slice reads an unmapped address under a mask, which is very slow with AVX-512.
+            let has_prefix = || start == 0 || name[..start] == *self.prefix;
+            if (is_whole || name.get(end) == Some(&b'.')) && name[start..end] == *key && has_prefix() {
                 return Ok(if is_whole { Role::Field(number) } else { Role::Parent(&name[..=end]) });
             }
         }

@@ -6,14 +6,16 @@
 mod columns;
 mod file;
 mod json;
+mod queue;
 mod skipped;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap};
 use std::path::PathBuf;
 
 pub use self::columns::{Columns, Record};
 use self::file::{Line, LogFile};
+use self::queue::RecordQueue;
 use self::skipped::SkipReason;
 pub use self::skipped::SkippedLines;
 
@@ -26,7 +28,7 @@ pub struct Logs {
     /// The time that each unfinished file has reached, and its number.
     reached: BinaryHeap<Reverse<(i64, usize)>>,
     columns: Columns,
-    records: VecDeque<Record>,
+    records: RecordQueue,
     held_back: usize,
     /// The time of the record that was returned last.
     now: i64,
@@ -50,13 +52,13 @@ impl Logs {
             held_back: held_back + BLOCK_RECORDS * files.len(),
             files,
             columns,
-            records: VecDeque::new(),
+            records: RecordQueue::default(),
             now: i64::MIN,
             skipped: Vec::new(),
         })
     }
 
-    pub fn next_record(&mut self) -> anyhow::Result<Option<Record>> {
+    pub fn next_record(&mut self) -> anyhow::Result<Option<Record<'_>>> {
         if self.records.len() <= self.held_back && !self.reached.is_empty() {
             while self.records.len() < self.held_back + self.held_back / 2
                 && let Some(Reverse((_, number))) = self.reached.pop()
@@ -64,9 +66,9 @@ impl Logs {
                 let time = self.read_block(number)?;
                 self.reached.extend(time.map(|time| Reverse((time, number))));
             }
-            self.records.make_contiguous().sort_by_key(|record| record.time);
+            self.records.sort();
         }
-        Ok(self.records.pop_front().inspect(|record| self.now = record.time))
+        Ok(self.records.pop().inspect(|record| self.now = record.time))
     }
 
     /// Returns the block's median time, which one wrong time does not move, or `None` at the end of the file.
@@ -83,7 +85,7 @@ impl Logs {
             {
                 Ok(record) => {
                     (times[count], count) = (record.time, count + 1);
-                    self.records.push_back(record);
+                    self.records.push(record);
                 }
                 Err(skip) => SkippedLines::count(&mut self.skipped, skip, || file.place()),
             }
