@@ -2,12 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rand_distr::Zipf;
@@ -17,24 +16,31 @@ use crate::machine::{cpu_time, peak_bytes};
 use crate::output::{judged, line, median, megabytes};
 use crate::{Bench, rules};
 
+const PIPE_BYTES: usize = 64 << 10;
+
 pub fn run(bench: &Bench) {
-    let sizes = [("replay of 1 million lines", 1_000_000), ("replay of 10 million lines", 10_000_000)];
-    let wanted = sizes.into_iter().filter(|(name, _)| bench.wants("matrix", name));
-    let columns = ["size", "refused", "CPU time", "lines a second of CPU", "peak memory"];
-    bench.tables.print("matrix: replay", &columns, wanted.map(|(name, lines)| line(name, || measure(bench, lines))));
+    // The long log is read once, since it takes as long as ten rounds of the short one.
+    let sizes = [
+        ("replay of 1 million lines", 1_000_000, bench.rounds("matrix")),
+        ("replay of 10 million lines", 10_000_000, 1),
+    ];
+    let wanted = sizes.into_iter().filter(|(name, ..)| bench.wants("matrix", name));
+    let rows = wanted.map(|(name, lines, rounds)| line(name, || measure(bench, lines, rounds)));
+    bench.tables.print("matrix: replay", &["refused", "CPU time", "lines a second of CPU", "peak memory"], rows);
 }
 
-fn measure(bench: &Bench, lines: u64) -> anyhow::Result<Vec<String>> {
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let [log, rule_file, report] = ["access.log", "rules.yaml", "report.json"].map(|name| folder.path().join(name));
-    write_log(&log, lines)?;
+/// The log is piped from the other core, because ten million lines would take over 2 GB of disk.
+fn measure(bench: &Bench, lines: u64, rounds: usize) -> anyhow::Result<Vec<String>> {
+    let folder = tempfile::tempdir()?;
+    let [rule_file, report] = ["rules.yaml", "report.json"].map(|name| folder.path().join(name));
     fs::write(&rule_file, rules::ordinary())?;
     let (mut seconds, mut bytes) = (Vec::new(), 0.0);
-    for _ in 0..bench.rounds("matrix") {
+    for _ in 0..rounds {
         let mut command = Command::new(&bench.options.binary);
-        command.env_clear().env("RULES", &rule_file).stdin(Stdio::null()).stdout(File::create(&report)?);
-        command.args(["replay", "--json", "--descriptor", "tenant={x_tenant},route={route}"]).arg(&log);
+        command.env_clear().env("RULES", &rule_file).stdin(Stdio::piped()).stdout(File::create(&report)?);
+        command.args(["replay", "--json", "--descriptor", "tenant={x_tenant},route={route}"]);
         let mut child = bench.machine.on_service_cores(1, || command.spawn())?;
+        let written = write_log(child.stdin.take().context("the replay has no input")?, lines);
         // A process that has ended has no memory to report, but its CPU time can be read until it is waited for.
         while let Ok(peak) = peak_bytes(child.id()) {
             bytes = peak;
@@ -42,13 +48,13 @@ fn measure(bench: &Bench, lines: u64) -> anyhow::Result<Vec<String>> {
         }
         seconds.push(cpu_time(&[child.id()])?.as_secs_f64());
         ensure!(child.wait()?.success(), "the replay failed");
+        written?;
     }
     let report: Value = serde_json::from_slice(&fs::read(report)?)?;
     ensure!(report["requests"] == lines && report["unlimited"] == 0, "not every line reached a limit");
     let seconds = median(seconds);
     let rate = lines as f64 / seconds;
     Ok(vec![
-        megabytes(fs::metadata(log)?.len() as f64),
         report["refused"].to_string(),
         format!("{seconds:.2} s"),
         judged(format!("{rate:.0}"), "at least 500,000", rate >= 500_000.0),
@@ -56,9 +62,9 @@ fn measure(bench: &Bench, lines: u64) -> anyhow::Result<Vec<String>> {
     ])
 }
 
-/// Writes 20,000 requests a second from 100,000 tenants, each line up to two seconds out of order.
-fn write_log(path: &Path, lines: u64) -> anyhow::Result<()> {
-    let (mut log, mut random) = (BufWriter::new(File::create(path)?), StdRng::seed_from_u64(1));
+/// Writes 20,000 requests a second from 100,000 tenants. A line has about 260 bytes, and is up to two seconds late.
+fn write_log(pipe: impl Write, lines: u64) -> anyhow::Result<()> {
+    let (mut log, mut random) = (BufWriter::with_capacity(PIPE_BYTES, pipe), StdRng::seed_from_u64(1));
     let tenants = Zipf::new(100_000.0, 1.0)?;
     for number in 0..lines as i64 {
         let duration = random.random_range(1..2000);
