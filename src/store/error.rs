@@ -1,3 +1,5 @@
+//! The ways in which a store can fail.
+
 /// Why a store gave no decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum StoreError {

@@ -1,3 +1,5 @@
+//! The flags and variables that choose the stores.
+
 use super::redis::RedisSettings;
 
 #[derive(Clone, clap::Args)]

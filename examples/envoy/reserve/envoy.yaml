@@ -44,6 +44,8 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: api
+                      # A request that passed with no reservation would still send its refund.
+                      failure_mode_deny: true
                       enable_x_ratelimit_headers: DRAFT_VERSION_03
                       # The content type of tidegate's refusal body. Envoy sets it on refusals alone.
                       response_headers_to_add:

@@ -81,7 +81,8 @@ fn a_region_that_is_cut_off_follows_its_policy_and_heals() {
     assert_eq!(regions.admitted(0, "local=b", 60), 60);
     regions.links[0].heal();
     eventually("the region to heal", || regions.admitted(0, "deny=a", 1) == 1);
-    assert_eq!(regions.admitted(0, "local=b", 25), 25, "what the outage admitted is not held against the tenant");
+    eventually("the outage's usage to be settled", || regions.global.stored_usage("{local=b}:api:tb/1d") == 60);
+    assert_eq!(regions.admitted(0, "local=b", 40), 30);
 }
 
 #[test]
