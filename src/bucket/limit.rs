@@ -180,7 +180,7 @@ impl Limit {
         self.shape
     }
 
-    /// The most of another limit's usage that counts in a token bucket, so that lowering a limit never puts it in debt.
+    /// The most usage that a token bucket takes over from an edited limit. It is the capacity, unless debt is allowed.
     pub fn ceiling(&self) -> i64 {
         if self.allows_debt { MAX_TOKENS } else { self.capacity as i64 }
     }

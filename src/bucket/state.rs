@@ -7,20 +7,20 @@ use jiff::{Timestamp, civil, tz::TimeZone};
 use super::limit::EXACT;
 use super::{Charge, Limit, MAX_LOG_ENTRIES, MAX_TOKENS, Reading, Shape, Taking, WaitBasis};
 
-/// No bucket is kept longer than a hundred years, however deep its debt.
+/// No bucket is kept longer than a hundred years, however far it is overdrawn.
 pub(super) const LONGEST_MICROS: i64 = 100 * 365 * 86_400_000_000;
 
-/// Added to the stamp of a bucket that is written with an excess.
-const LOWERED: u32 = 256;
+/// Added to the stamp of a bucket that has an excess. It changes the fingerprint, and not the low byte with the shape.
+const HAS_EXCESS: u32 = 256;
 
 /// A bucket as it is stored. It holds what was used, not what is left, so that editing a limit does not reset it.
 ///
-/// A token bucket with an excess has `LOWERED` added to its stamp. Its `used` is the whole usage, which any other limit
-/// reads as usual, and its `extra` is the part that counts under its own. `written_at` is moved back by the time that
-/// the refilled part of the next token took.
+/// A token bucket's *excess* is its usage above a limit that has been lowered. With an excess, `used` is the whole
+/// usage, and `extra` is the usage without the excess. The refilled part of the next token then has no field, so it is
+/// saved by moving `written_at` back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stored {
-    /// [`Limit::stamp`] of the limit that wrote it.
+    /// Identifies the limit that wrote it: see [`Limit::stamp`].
     pub stamp: u32,
     pub used: i64,
     pub written_at: i64,
@@ -32,7 +32,7 @@ pub struct Stored {
     pub extra: i64,
 }
 
-/// When each token in use was taken, on the log's own clock, and its slot. Oldest first.
+/// For each token, oldest first: when it was taken on the log's own clock, and the id of its concurrency slot or 0.
 pub type Log = VecDeque<(i64, u64)>;
 
 /// A bucket brought up to one instant, at which every algorithm is just a count of tokens in use.
@@ -42,16 +42,17 @@ pub struct Bucket {
     stamp: u32,
     pub(super) used: i64,
     /// The usage below which a refund cannot go. In a sliding window it is the previous window's weighted usage.
-    least: i64,
+    refund_floor: i64,
+    /// As [`Stored::extra`], except that the part of a token is counted in units of 1/`micros`.
     extra: i64,
-    /// Its last `used` entries are in use. Expired ones stay until the bucket changes, as they do in Redis.
+    /// The newest entries, `used` of them, still count. Expired ones stay until the bucket changes, as they do in Redis.
     pub log: Log,
     /// Whether it must be written back.
     pub changed: bool,
-    /// Whether another limit wrote it, or this one with an excess.
+    /// Whether it was written under another limit, or saved with an excess.
     edited: bool,
-    /// A token bucket's usage above a lowered limit. It counts again if the limit is raised. Until then it refuses
-    /// nothing, and is paid off by the refills and refunds that a full bucket has no room for.
+    /// A token bucket's usage above a lowered limit. It refuses nothing, but counts again if the limit is raised.
+    /// Once the bucket has refilled, further refills and refunds reduce the excess.
     excess: i64,
 }
 
@@ -63,17 +64,19 @@ impl Bucket {
         // A clock that stepped back needs a new starting point.
         let mut changed = now < written_at;
         let elapsed = (now - written_at).max(0);
-        let (mut least, mut excess) = (0, 0);
+        let (mut refund_floor, mut excess) = (0, 0);
         match limit.shape() {
             Shape::Refill { tokens, micros } => {
-                let counted = if stamp == limit.stamp().wrapping_add(LOWERED) { extra } else { limit.ceiling() };
+                let counted = if stamp == limit.stamp().wrapping_add(HAS_EXCESS) { extra } else { limit.ceiling() };
                 if edited && used > counted {
                     (used, extra, excess) = (counted, 0, used - counted);
                 }
-                let part = elapsed % micros * tokens + (extra / (EXACT / micros)).min(micros - 1);
-                used = used.saturating_sub((elapsed / micros).saturating_mul(tokens)).saturating_sub(part / micros);
+                let partial_refill = elapsed % micros * tokens + (extra / (EXACT / micros)).min(micros - 1);
+                used = used
+                    .saturating_sub((elapsed / micros).saturating_mul(tokens))
+                    .saturating_sub(partial_refill / micros);
                 excess = (excess + used.min(0)).max(0);
-                (used, extra) = if used > 0 { (used, part % micros) } else { (0, 0) };
+                (used, extra) = if used > 0 { (used, partial_refill % micros) } else { (0, 0) };
                 if excess > 0 {
                     // The part of a token is then stored as whole microseconds.
                     extra -= extra % tokens;
@@ -85,7 +88,7 @@ impl Bucket {
                 if now >= extra || (edited && now >= end_of(written_at)) {
                     used = 0;
                 }
-                // Usage that moves into a longer window must outlast the one that it was stored in.
+                // If the window has grown, the key is rewritten so that it does not expire early.
                 changed |= end > extra && used > 0;
                 extra = end;
             }
@@ -97,8 +100,9 @@ impl Bucket {
                 };
                 let steps = micros / tick;
                 let weight = ((micros - now % micros + tick - 1) / tick).min(steps);
-                least = extra / steps * weight + (extra % steps * weight + steps - 1) / steps;
-                used += least;
+                // This is the previous window's usage × weight ÷ steps, rounded up, in a form that cannot overflow.
+                refund_floor = extra / steps * weight + (extra % steps * weight + steps - 1) / steps;
+                used += refund_floor;
             }
             Shape::Log { micros } => {
                 extra += elapsed;
@@ -106,18 +110,19 @@ impl Bucket {
                 used = (log.len() - expired) as i64;
                 log.drain(..if changed { expired } else { 0 });
             }
-            Shape::Pool { .. } => least = -MAX_TOKENS,
+            // A pool holds a region's leased tokens as negative usage.
+            Shape::Pool { .. } => refund_floor = -MAX_TOKENS,
         }
-        Bucket { shape: limit.shape(), stamp: limit.stamp(), used, least, extra, log, changed, edited, excess }
+        Bucket { shape: limit.shape(), stamp: limit.stamp(), used, refund_floor, extra, log, changed, edited, excess }
     }
 
-    /// Whether its expiry may only move later, because the limit that wrote it may come back. Unless the bucket has
-    /// changed too, the stored value stays as it is.
+    /// Whether its expiry must not be shortened, because the old limit may be restored. If the bucket has not changed,
+    /// only its expiry is updated.
     pub fn extends_expiry(&self) -> bool {
         self.edited && if self.changed { self.excess > 0 } else { self.used != 0 }
     }
 
-    /// Applies a charge that is due, and returns the tokens really taken.
+    /// Applies a charge that the decision has accepted, and returns the tokens really taken.
     pub(super) fn take(&mut self, charge: &Charge) -> i64 {
         let mut before = self.used;
         let take = if charge.taking == Taking::UpTo {
@@ -126,8 +131,9 @@ impl Bucket {
             charge.take
         };
         if !matches!(self.shape, Shape::Log { .. }) {
-            self.used = (before + take).clamp(self.least, MAX_TOKENS - self.excess);
-            let repaid = self.excess.min(self.least - before - take).max(0);
+            self.used = (before + take).clamp(self.refund_floor, MAX_TOKENS - self.excess);
+            let repaid = self.excess.min(self.refund_floor - before - take).max(0);
+            // What a refund takes off the excess counts as given back.
             (before, self.excess) = (before + repaid, self.excess - repaid);
             if self.used == 0 && matches!(self.shape, Shape::Refill { .. }) {
                 self.extra = 0;
@@ -157,7 +163,7 @@ impl Bucket {
     }
 
     pub(super) fn wait_basis(&self, charge: &Charge) -> WaitBasis {
-        let Shape::Log { micros } = self.shape else { return [self.extra, self.least] };
+        let Shape::Log { micros } = self.shape else { return [self.extra, self.refund_floor] };
         let until_free = |nth: i64| match nth {
             1.. if nth <= self.used => {
                 self.log[self.log.len() - 1 - (self.used - nth) as usize].0 + micros - self.extra
@@ -168,7 +174,7 @@ impl Bucket {
     }
 
     /// Returns the value to write, and roughly how long until the bucket is full again and can be dropped.
-    pub fn store(&self, now: i64) -> (Stored, i64) {
+    pub fn to_stored(&self, now: i64) -> (Stored, i64) {
         let (mut used, mut extra) = (self.used, self.extra);
         let lifetime = match self.shape {
             Shape::Refill { tokens, micros } => {
@@ -177,7 +183,7 @@ impl Bucket {
             }
             Shape::Window { .. } => extra - now,
             Shape::Sliding { micros, .. } => {
-                used -= self.least;
+                used -= self.refund_floor;
                 2 * micros - now % micros
             }
             Shape::Log { .. } if used == 0 => 0,
@@ -187,7 +193,7 @@ impl Bucket {
         if let Shape::Refill { tokens, .. } = self.shape
             && self.excess > 0
         {
-            (stored.stamp, stored.written_at) = (self.stamp.wrapping_add(LOWERED), now - self.extra / tokens);
+            (stored.stamp, stored.written_at) = (self.stamp.wrapping_add(HAS_EXCESS), now - self.extra / tokens);
             (stored.used, stored.extra) = (used + self.excess, used);
         }
         (stored, lifetime.min(LONGEST_MICROS))
@@ -195,7 +201,7 @@ impl Bucket {
 }
 
 impl Limit {
-    /// The time after which tokens that were used `at` that time can no longer be charged. A token bucket has none.
+    /// When usage from the time `at` stops counting. A token bucket has no such moment.
     pub fn counts_until(&self, at: i64) -> Option<i64> {
         match self.shape() {
             Shape::Refill { .. } => None,
@@ -207,7 +213,8 @@ impl Limit {
 }
 
 impl Reading {
-    /// The bucket that this reading was taken from at `now`. For a log, `extra` is the wait that the reading gave.
+    /// Rebuilds a stored bucket from a reading that was made at `now`. A reading has no log entries, so for a log,
+    /// `extra` holds the time until it has room, from which the caller can estimate them.
     pub fn to_stored(&self, limit: &Limit, now: i64) -> Stored {
         let (used, extra) = match (limit.shape(), self.wait_basis) {
             (Shape::Refill { micros, .. }, [refilled, _]) => (self.used, refilled.saturating_mul(EXACT / micros)),

@@ -42,7 +42,7 @@ impl Reading {
             (Shape::Sliding { micros, tick }, [previous, previous_weighted]) => {
                 let current = used - previous_weighted;
                 let left = i128::from(micros - now % micros);
-                // How long before a window ends the earlier usage `before` has faded to `allowed`.
+                // The time that is left in a window when the weighted usage of the one `before` it falls to `allowed`.
                 let lead = |allowed: i128, before: i128| {
                     allowed * i128::from(micros / tick) / before.max(1) * i128::from(tick)
                 };

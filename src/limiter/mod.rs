@@ -2,7 +2,7 @@
 //!
 //! `plan` turns the request into charges, and `dispatch` sends each to the store or the `lease` that holds its
 //! tokens. `fallback` answers for the charges whose store failed, and `answer` builds the response from the results.
-//! `outage` remembers what a store last said and what it has missed, and `settlement` tells it afterwards.
+//! `outage` remembers a store's last readings and the usage that it has missed, and `settlement` writes that back.
 //! `carry_over` starts long windows from the counts of envoyproxy/ratelimit.
 
 mod answer;
@@ -50,6 +50,8 @@ use crate::store::{Connections, ScriptObserver, StoreError};
 
 /// How long a replica that is stopping goes on sending what it owes.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A call waits for the import of a counter for a quarter of its time, which leaves the rest for its decision.
+const IMPORT_WAIT_DIVISOR: u32 = 4;
 
 /// Watches one thread's decisions. It runs on the request path, so it must be quick.
 pub trait Observer {
@@ -66,7 +68,7 @@ pub trait Observer {
 /// Decides the requests of one thread, and stays on that thread.
 pub struct Limiter {
     engine: Arc<Engine>,
-    #[expect(clippy::redundant_allocation, reason = "the Rc is counted on this thread alone")]
+    #[expect(clippy::redundant_allocation, reason = "the Rc avoids an atomic count on each call")]
     rules: RefCell<Rc<Arc<RuleSet>>>,
     planner: RefCell<Planner>,
     dispatcher: Rc<Dispatcher>,
@@ -96,7 +98,7 @@ impl Limiter {
     }
 
     /// Resolves once the first attempt to reach each store has succeeded or failed.
-    pub async fn settled(&self) {
+    pub async fn first_contact(&self) {
         self.dispatcher.stores.first_contact().await;
     }
 
@@ -138,7 +140,7 @@ impl Limiter {
                     });
                     let imports = importer.start(domain, buckets);
                     if !imports.is_empty() {
-                        Box::pin(importer.wait(imports, timeout / 4)).await;
+                        Box::pin(importer.wait(imports, timeout / IMPORT_WAIT_DIVISOR)).await;
                     }
                 }
                 let decision = Rc::new(decision);
@@ -147,7 +149,7 @@ impl Limiter {
             }
             None if rules.is_pending() => {
                 self.reject(Rejection::NoRules);
-                return Err(InvalidRequest::BeforeRules);
+                return Err(InvalidRequest::RulesNotLoaded);
             }
             _ => Answer::without_limits(domain, mode, request.descriptors.len()),
         };
@@ -156,7 +158,7 @@ impl Limiter {
         Ok(answer)
     }
 
-    /// Drops a request whose answer nobody waits for. It returns false for one that tells of what has already happened,
+    /// Drops a request whose answer nobody waits for. It returns false for a usage report, a refund or a release,
     /// which must still be decided.
     pub fn shed(&self, request: &Request<'_>) -> bool {
         let must_count = self.planner.borrow_mut().counts_regardless(&self.rules(), request, &self.engine.settings);

@@ -74,7 +74,7 @@ pub enum InvalidRequest {
     TooManyEntriesInAll,
     /// The one cause that is not the caller's: the same request can succeed later, or on another replica.
     #[error("no rate limit configuration loaded")]
-    BeforeRules,
+    RulesNotLoaded,
     #[error("a descriptor's limit needs a unit from SECOND to YEAR")]
     OverrideUnit,
     #[error("a descriptor's limit needs a unit_multiplier of at least 1, and a period of at most a year")]

@@ -20,7 +20,7 @@ pub struct LimiterSettings {
     #[arg(long, env = "ON_FAILURE", value_name = "POLICY", default_value = "local", ignore_case = true)]
     pub on_failure: Policy,
 
-    /// The longest wait for the store; three quarters of a call's grpc-timeout, if that is less
+    /// How long a call waits for the store. It never waits over three quarters of its grpc-timeout
     #[arg(long, env = "STORE_TIMEOUT", value_name = "DURATION", value_parser = parse::timeout, default_value = "100ms")]
     pub store_timeout: Duration,
 }

@@ -115,7 +115,7 @@ impl Operator {
 
     /// Resolves once the first attempts to reach Redis have succeeded or failed.
     pub async fn settled(&self) {
-        tokio::join!(self.fleet.settled(), self.limiter.settled());
+        tokio::join!(self.fleet.settled(), self.limiter.first_contact());
     }
 
     /// Runs an action against one snapshot of the rules.

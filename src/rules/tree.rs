@@ -40,7 +40,8 @@ pub(super) struct Siblings {
     pub levels_with_settings: LevelSets,
 }
 
-/// A set of levels for each setting that a lookup searches for. Bit 0 is the top level.
+/// For each setting, the depths in a subtree at which some node has it. A lookup skips the subtrees that can add
+/// nothing to what it has found. Bit 0 is the top level.
 #[derive(Clone, Copy, Default)]
 pub(super) struct LevelSets {
     pub limits: u32,

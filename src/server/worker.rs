@@ -125,7 +125,7 @@ async fn work(
         health: state.health.clone(),
         metrics: state.metrics.clone(),
     });
-    let _ = timeout(STORE_WAIT, limiter.settled()).await;
+    let _ = timeout(STORE_WAIT, limiter.first_contact()).await;
     let _ = ready.send(Ok(()));
 
     let mut connections = JoinSet::new();

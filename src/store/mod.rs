@@ -1,4 +1,4 @@
-//! Where buckets live: in Redis, or in this process.
+//! Where buckets live: in `redis`, or in the `embedded` store, which is a clock and two tables in `memory`.
 
 mod adapters;
 mod deadline;
@@ -24,5 +24,5 @@ pub use interface::{Connections, Fate, Reply, Store};
 pub use settings::StoreSettings;
 pub use stores::Stores;
 
-/// It is told of each script run, on the thread that sent it: the round trip, and the number of decisions.
+/// It is called after each script, on the thread that sent it, with the round trip and the number of decisions.
 pub type ScriptObserver = Rc<dyn Fn(Duration, usize)>;

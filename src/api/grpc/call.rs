@@ -77,7 +77,7 @@ impl Call {
                     return drop(protocol::send_message(&mut self.respond, body));
                 }
             },
-            Err(error @ InvalidRequest::BeforeRules) => Status::unavailable(error.to_string()),
+            Err(error @ InvalidRequest::RulesNotLoaded) => Status::unavailable(error.to_string()),
             Err(error) => Status::invalid_argument(error.to_string()),
         };
         protocol::send_status(&mut self.respond, status);

@@ -78,7 +78,7 @@ impl HttpApi {
 impl From<InvalidRequest> for HttpError {
     fn from(error: InvalidRequest) -> HttpError {
         match error {
-            InvalidRequest::BeforeRules => HttpError::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            InvalidRequest::RulesNotLoaded => HttpError::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => HttpError::bad_request(error),
         }
     }

@@ -34,7 +34,7 @@ struct ServiceSettings {
     #[command(flatten)]
     rules: RuleSettings,
 
-    /// Treat every `rate_limit` as `quota_mode`, as the service's setting does
+    /// Act as a service that runs with QUOTA_MODE=true
     #[arg(long, env = "QUOTA_MODE", bool_default = false)]
     quota_mode: bool,
 }

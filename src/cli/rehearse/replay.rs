@@ -49,7 +49,7 @@ impl Replay {
         if on_terminal {
             eprint!("{CLEAR_LINE}");
         }
-        // Other errors can quote the log.
+        // Every error but a `LoadError` can quote the log, which is untrusted text.
         let escape = |error: anyhow::Error| match error.is::<LoadError>() {
             true => error,
             false => anyhow!(printable(&format!("{error:#}"))),

@@ -7,7 +7,7 @@ use crate::rehearse::replay::{Comparison, JudgedLimit, Peaks, Report, TenantRepo
 
 const BAR_WIDTH: u64 = 30;
 
-/// What makes the report less than a full account of the logs.
+/// Warnings that the report is incomplete.
 pub fn warnings(report: &Report) -> impl Iterator<Item = String> {
     let skipped = report.skipped_lines.iter().map(ToString::to_string);
     let missing =
@@ -15,7 +15,7 @@ pub fn warnings(report: &Report) -> impl Iterator<Item = String> {
     let others = [
         (report.unlimited == report.requests, "no request reached a limit; compare --descriptor with the rules"),
         (report.evicted_buckets > 0, "more buckets were in use than fit in memory, so some refusals are missing"),
-        (!report.tenants_complete, "too many tenants were refused to count each, so their figures may be too low"),
+        (!report.tenants_complete, "there are too many refused tenants to track, so their counts may be too low"),
     ];
     let others = others.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning.into());
     skipped.chain(missing).chain(others)
@@ -52,7 +52,7 @@ fn limits(limits: &[JudgedLimit], top: usize) -> Option<String> {
     };
     let header = ["LIMIT", "SIZE", "STATE", "REQUESTS", "REFUSED", "P50", "P99", "P100"];
     let legend =
-        "\nP50, P99, P100: the count that covers the busiest period of half, 99% and all of the limit's buckets.";
+        "\nP50, P99, P100: the count that would have been enough for half, 99% and all of the limit's buckets.";
     first_rows(&header, limits.iter().map(row), top).map(|table| table + legend)
 }
 

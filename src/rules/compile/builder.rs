@@ -14,7 +14,7 @@ use crate::rules::{Origin, RateLimit, Rule, period};
 /// Adds the descriptors of one domain to its tree, in file order.
 pub struct TreeBuilder<'b> {
     pub keys: &'b KeySpace,
-    /// The values of keys marked `true` are hashed in every node.
+    /// The entry keys that some node redacts. One that is `true` is redacted in every node of the domain.
     pub redacted: &'b Table<bool>,
     pub calendar_month: bool,
     pub regexes: &'b mut RegexCache,
@@ -30,7 +30,7 @@ impl TreeBuilder<'_> {
                 self.add(descriptor, &file.origin, &[], &mut top);
             }
         }
-        self.finish(&mut top);
+        self.compile_regexes(&mut top);
         (self.nodes, top)
     }
 
@@ -62,7 +62,7 @@ impl TreeBuilder<'_> {
             earlier[id].levels_with_settings |= later[0].levels_with_settings;
             earlier[id].visible_to.include(&later[0].visible_to);
         }
-        self.finish(&mut children);
+        self.compile_regexes(&mut children);
         self.nodes[id].children = children;
         siblings.levels_with_settings |= self.nodes[id].levels_with_settings;
         id
@@ -85,7 +85,7 @@ impl TreeBuilder<'_> {
         }
     }
 
-    fn finish(&mut self, children: &mut Children) {
+    fn compile_regexes(&mut self, children: &mut Children) {
         for (node, reason) in children.values_mut().flat_map(|siblings| siblings.index.finish(self.regexes)) {
             let hint = "the syntax is RE2's, with no look-around; single quotes keep backslashes as typed";
             self.findings.error(
@@ -147,13 +147,13 @@ impl TreeBuilder<'_> {
         node.rate_limit = descriptor.rate_limit.map(|block| {
             let replaces = block.replaces.iter().map(|replaced| replaced.name.clone()).collect();
             let (quota, metadata) = (descriptor.quota_mode, descriptor.metadata);
-            Box::new(RateLimit { rule: self.window(block, &node), quota, replaces, metadata })
+            Box::new(RateLimit { rule: self.rate_limit_rule(block, &node), quota, replaces, metadata })
         });
         node.visible_to = own_visibility(&node, is_leaf);
         node
     }
 
-    fn window(&self, block: RateLimitBlock, node: &Node) -> Option<Rule> {
+    fn rate_limit_rule(&self, block: RateLimitBlock, node: &Node) -> Option<Rule> {
         let window = period::window(block.unit?, self.calendar_month);
         let limit = Limit::new(Algorithm::FixedWindow, block.requests_per_unit, window, None);
         let rule = self.rule(node, block.line, limit, &key::window_segment(window), node.enforcement.clone());
@@ -170,6 +170,7 @@ impl TreeBuilder<'_> {
             let rule = self.rule(node, item.line, limit, &segment, enforcement);
             rules.push(Rule { name: item.name, lease: item.lease, global, ..rule });
         }
+        // A shadow limit may share a key with an enforced one, and then its id gets a suffix. Other clashes are errors.
         for later in 1..rules.len() {
             for earlier in 0..later {
                 match (&rules[earlier].enforcement, &rules[later].enforcement) {
@@ -207,13 +208,15 @@ fn enforcement(shadow_mode: bool, enforce: Option<Enforce>, depth: usize) -> Opt
     if shadow_mode { Some(Enforcement::Shadow) } else { canary }
 }
 
-/// Which tenants can match this node for its own settings. Its children may add more.
+/// The tenants for whom this node takes part in matching, not counting its children. A tenant outside a canary skips
+/// the node, and matches a less exact sibling.
 fn own_visibility(node: &Node, is_leaf: bool) -> VisibleTo {
+    // An empty `limits` is a setting too: it says that the node is unlimited.
     let has_settings =
         node.cost.is_some() || node.on_failure.is_some() || node.limits.as_ref().is_some_and(|l| l.is_empty());
     let is_bare = is_leaf && !has_settings && node.limits.is_none() && node.rate_limit.is_none();
     let mut visible_to = VisibleTo::NOBODY;
-    // In envoyproxy/ratelimit a shadow `rate_limit` hides its siblings, and so does a node with nothing in it.
+    // In envoyproxy/ratelimit a shadow node that is empty or has a `rate_limit` still wins over less exact siblings.
     if matches!(node.enforcement, Enforcement::Shadow) && (is_bare || node.rate_limit.is_some()) {
         return VisibleTo::Everyone;
     }

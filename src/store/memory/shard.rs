@@ -153,13 +153,13 @@ impl Shard {
 
     pub fn store(&mut self, name: KeyHash, bucket: &mut Bucket, charge: &Charge, now: i64) {
         if bucket.extends_expiry() {
-            let (stored, lifetime) = bucket.store(now);
+            let (stored, lifetime) = bucket.to_stored(now);
             let row = self.entries.find(name.hash, |row| row.is(name));
             let (old, expires) = row.map_or((stored, 0), |row| (row.stored(), i64::from(row.expires) * 1_000_000));
             let stored = if bucket.changed { stored } else { old };
             self.put(name, stored, (now + lifetime).max(expires - 1) - stored.written_at, Some(charge));
         } else if bucket.changed {
-            let (stored, lifetime) = bucket.store(now);
+            let (stored, lifetime) = bucket.to_stored(now);
             self.put(name, stored, lifetime, Some(charge));
         }
         // Making room for another bucket of the same decision may have evicted this one.

@@ -43,7 +43,7 @@ pub struct HealthRegistry {
 enum Contact {
     #[default]
     NotYet,
-    /// Settings have kept it from doing so. That stays true if Redis goes down afterwards.
+    /// It has never connected, because of wrong settings. A later network error does not clear this.
     Misconfigured(String),
     Made,
 }
@@ -101,7 +101,7 @@ pub struct NodeHealth {
 #[derive(Default)]
 struct LockedState {
     /// The number of threads whose circuit breaker for this node is open.
-    outages: usize,
+    open_breakers: usize,
     last_error: Option<String>,
     evicting_policy: bool,
     evicted_keys: u64,
@@ -192,7 +192,7 @@ impl NodeHealth {
         let state = self.state.lock();
         NodeReport {
             address: self.address.clone(),
-            breaker_open: state.outages > 0,
+            breaker_open: state.open_breakers > 0,
             last_error: state.last_error.clone(),
             scripts: self.scripts.load(Relaxed),
             decisions: self.decisions.load(Relaxed),
@@ -204,23 +204,23 @@ impl NodeHealth {
     }
 }
 
-/// Exists while one thread's circuit breaker is open. Only the first to begin and the last to end are logged.
-pub struct Outage {
+/// Exists while one thread's circuit breaker is open. The log says when the first opens and the last closes.
+pub struct OpenBreaker {
     health: Arc<NodeHealth>,
     /// False if the outage ends only because the node is no longer used.
     has_recovered: bool,
 }
 
-impl Outage {
-    pub fn begin(health: Arc<NodeHealth>, failure: &RedisError) -> Outage {
+impl OpenBreaker {
+    pub fn begin(health: Arc<NodeHealth>, failure: &RedisError) -> OpenBreaker {
         let mut state = health.state.lock();
-        state.outages += 1;
+        state.open_breakers += 1;
         state.last_error = Some(failure.to_string());
-        if state.outages == 1 {
+        if state.open_breakers == 1 {
             warn!(node = health.address, error = %failure, "Redis is unavailable: answering by on_failure");
         }
         drop(state);
-        Outage { health, has_recovered: false }
+        OpenBreaker { health, has_recovered: false }
     }
 
     /// The cause may change, as when a server that was down comes back with another password.
@@ -239,11 +239,11 @@ impl Outage {
     }
 }
 
-impl Drop for Outage {
+impl Drop for OpenBreaker {
     fn drop(&mut self) {
         let mut state = self.health.state.lock();
-        state.outages -= 1;
-        if state.outages == 0 && self.has_recovered {
+        state.open_breakers -= 1;
+        if state.open_breakers == 0 && self.has_recovered {
             info!(node = self.health.address, "Redis is available again");
         }
     }

@@ -54,7 +54,7 @@ fn a_full_log_replicates_under_a_kilobyte_a_call_and_stays_bounded() {
         twins.charge(&charge.report(200), START + tenth * SECOND / 10);
     }
     let admit = |call: i64| twins.charge(&charge, START + 5 * SECOND + call * SECOND / 2000);
-    let before = number("master_repl_offset");
+    let (before, whole_reads) = (number("master_repl_offset"), twins.server.calls("mget"));
     (0..calls).map(admit).for_each(|reading| assert!(reading.had_room && reading.used > 9800));
     let per_call = (number("master_repl_offset") - before) / calls;
     assert!((16..1000).contains(&per_call), "{per_call} bytes a call");
@@ -63,7 +63,7 @@ fn a_full_log_replicates_under_a_kilobyte_a_call_and_stays_bounded() {
     let writes = || ["psetex", "append", "pexpire"].map(|command| twins.server.calls(command));
     let (before, too_large) = (writes(), Charge { need: 5000, ..charge.clone() });
     assert!(!twins.charge(&too_large, START + 8 * SECOND).had_room);
-    assert_eq!((writes(), twins.server.calls("mget")), (before, 0));
+    assert_eq!((writes(), twins.server.calls("mget")), (before, whole_reads));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Warns where one of a domain's merged files has a setting that also governs the rules of another.
+//! Warns where one file's `mode` or `on_failure` also applies to other files of the same domain.
 
 use crate::rules::Mode;
 use crate::rules::finding::Findings;

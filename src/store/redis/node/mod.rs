@@ -1,4 +1,7 @@
 //! Runs decisions on one Redis server. A node knows nothing of the others, and reports to a [`NodeOwner`].
+//!
+//! Decisions wait in the `queue`, and their callers in `waiters`. The `session` groups them into `scripts`, and sends
+//! those when the send `window` allows. The `supervisor` reconnects, and the `expirer` has Redis delete expired keys.
 
 mod context;
 mod expirer;

@@ -12,7 +12,7 @@ use super::context::ThreadContext;
 use super::queue::{Job, Queue};
 use crate::bucket::Key;
 use crate::store::StoreError;
-use crate::store::redis::health::{NodeHealth, Outage};
+use crate::store::redis::health::{NodeHealth, OpenBreaker};
 use crate::store::redis::protocol::{Connection, Redirect, RedisError, ServerKind, Topology};
 use crate::store::redis::settings::Address;
 
@@ -49,7 +49,7 @@ enum Breaker {
     /// Decisions wait for the first attempt to connect.
     Untried,
     Closed(Rc<Connection>),
-    Open(StoreError, Outage),
+    Open(StoreError, OpenBreaker),
     Retired,
 }
 
@@ -120,7 +120,7 @@ impl Node {
             *error = failure.store_error();
             return outage.update(failure);
         }
-        self.breaker.replace(Breaker::Open(failure.store_error(), Outage::begin(self.health.clone(), failure)));
+        self.breaker.replace(Breaker::Open(failure.store_error(), OpenBreaker::begin(self.health.clone(), failure)));
         for job in self.queue.borrow_mut().take_all() {
             job.responder.not_applied(failure.store_error());
         }

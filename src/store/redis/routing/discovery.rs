@@ -9,7 +9,7 @@ use rand::seq::IndexedRandom;
 use tokio::time::{sleep, timeout};
 
 use super::router::Router;
-use crate::store::redis::health::Outage;
+use crate::store::redis::health::OpenBreaker;
 use crate::store::redis::node::ThreadContext;
 use crate::store::redis::protocol::{
     Connection, RedisError, Topology, connect, connect_to_sentinel, query_cluster, query_sentinel, with_timeout,
@@ -35,7 +35,7 @@ pub async fn run(context: Rc<ThreadContext>, router: Weak<Router>) {
         }
     }
     let mut discovery = Discovery { deployment, source: None, members: Vec::new() };
-    let mut outage: Option<Outage> = None;
+    let mut outage: Option<OpenBreaker> = None;
     for round in 1.. {
         let unavailable = router.upgrade().map(|router| router.unavailable_nodes()).unwrap_or_default();
         let answer = discovery.query(&unavailable, !unavailable.is_empty() && round % ROUNDS_PER_SOURCE == 0).await;
@@ -55,7 +55,7 @@ pub async fn run(context: Rc<ThreadContext>, router: Weak<Router>) {
             (Err(failure), Some(outage)) => outage.update(failure),
             (Err(failure), None) => {
                 let seeds: Vec<String> = deployment.seeds.iter().map(Address::to_string).collect();
-                outage = Some(Outage::begin(context.registry.health(seeds.join(",")), failure));
+                outage = Some(OpenBreaker::begin(context.registry.health(seeds.join(",")), failure));
                 router.fail_discovery(failure.store_error());
             }
         }

@@ -21,7 +21,7 @@ local call, pack, read = redis.call, struct.pack, struct.unpack
 local REFILL, WINDOW, SLIDING, LOG, POOL = 1, 2, 3, 4, 5
 local VETO, QUOTA, SHADOW, ALWAYS, UP_TO, LATE = 0, 1, 2, 4, 8, -1
 local EXACT, MAX_TOKENS, LONGEST = 2 ^ 52, 1e15, 3153600000e6
-local HEADER, ENTRY, MAX_ENTRIES, LOWERED = 28, 16, 10000, 256
+local HEADER, ENTRY, MAX_ENTRIES, HAS_EXCESS = 28, 16, 10000, 256
 -- A log of up to 32 entries is read and written whole. A longer one is read in parts, and appended to.
 local SHORT_LOG, SHORT_LOG_TEXT = 540, '540'
 -- Offsets in the array from a limit's stamp, from a decision's deadline, and from a charge's key.
@@ -96,7 +96,7 @@ for k = 1, count do
       and written >= 0 and written <= EXACT and extra >= 0 and extra <= EXACT then
       changed, excess = now < written, old_stamp ~= stamp and 0
       if excess and shape == REFILL then
-        excess = math.max(used - (old_stamp == (stamp + LOWERED) % 2 ^ 32 and extra or args[limit + CEILING]), 0)
+        excess = math.max(used - (old_stamp == (stamp + HAS_EXCESS) % 2 ^ 32 and extra or args[limit + CEILING]), 0)
         if excess > 0 then used, extra = used - excess, 0 end
       end
     else
@@ -312,7 +312,7 @@ for k = 1, count do
       local b = args[limit + PARAM_B]
       lifetime = used * b / a
       if excess and excess > 0 then
-        stamp, written = (stamp + LOWERED) % 2 ^ 32, now - extra / a
+        stamp, written = (stamp + HAS_EXCESS) % 2 ^ 32, now - extra / a
         used, extra = used + excess, used
       elseif extra > 0 then
         extra = extra * ((EXACT - EXACT % b) / b)
