@@ -1,6 +1,7 @@
 //! Runs the benchmark suites for `cargo bench`. docs/benchmarks.md gives the method.
 
 mod catalog;
+mod controls;
 mod floor;
 mod load;
 #[path = "../../loadgen/mod.rs"]
@@ -138,6 +139,7 @@ fn main() -> anyhow::Result<ExitCode> {
     replay::run(&bench);
     snapshots::run(&bench);
     memory::run(&bench);
+    controls::run(&bench);
     logs::run(&bench);
     scenarios::run(&bench, "faults", scenarios::catalog::faults());
     quotas::run(&bench);

@@ -37,6 +37,7 @@ pub struct Service {
     pub process: Process,
     pub grpc: String,
     pub http: String,
+    pub admin: String,
     rules: TempDir,
 }
 
@@ -61,11 +62,11 @@ impl Service {
                 lines.find(|line| line["listener"] == listener)?["address"].as_str().map(String::from)
             })
         };
-        let (grpc, http) = (address("grpc"), address("http"));
+        let [grpc, http, admin] = ["grpc", "http", "admin"].map(address);
         process.wait_until_ready(|| {
             http::try_get(&format!("http://{http}/healthcheck")).ok().filter(|it| it.status == 200)
         });
-        Ok(Service { process, grpc, http, rules: folder })
+        Ok(Service { process, grpc, http, admin, rules: folder })
     }
 
     pub fn replace_rules(&self, rules: &str) -> std::io::Result<()> {

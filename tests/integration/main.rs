@@ -2,6 +2,7 @@
 
 mod bench;
 mod carry_over;
+mod controls;
 mod decisions;
 mod deploy;
 mod envoy;

@@ -13,8 +13,9 @@ use rand::rngs::SmallRng;
 use super::counts::DomainCounts;
 use super::unmatched::{UnmatchedCounts, has_unmatched};
 use super::{BucketActivity, MAX_DESCRIPTOR_CHARS, MAX_VALUE_CHARS, RequestCounts};
+use crate::bucket::Key;
 use crate::fleet::truncate;
-use crate::limiter::{Answer, BucketOutcome, BucketReport, Observer, Request, Verdict};
+use crate::limiter::{Answer, BucketOutcome, BucketReport, Observer, Reason, Request, Verdict};
 use crate::rules::{Domain, Entry, Policy, RuleSet};
 
 /// Up to this many bucket checks a second in a class, every call is counted.
@@ -138,7 +139,29 @@ fn count_call(totals: &mut DomainCounts, domain: &Domain, request: &Request<'_>,
             totals.buckets.insert(bucket.key.detached(), activity);
         }
     }
+    if answer.refusal.is_some_and(|refusal| refusal.reason == Reason::Blocked) {
+        count_blocked(totals, domain, request, answer, call);
+    }
     totals.calls += call;
+}
+
+/// A blocked call reaches no bucket, so the first descriptor that was blocked gets a row of its own.
+fn count_blocked(
+    totals: &mut DomainCounts,
+    domain: &Domain,
+    request: &Request<'_>,
+    answer: &Answer<'_>,
+    counts: RequestCounts,
+) {
+    let Some(blocked) = answer.statuses.iter().position(|status| status.over_limit) else { return };
+    let (rule, entries) = (&domain.block_rule.id, &request.descriptors[blocked].entries);
+    *totals.rules.entry_ref(rule.as_str()).or_default() += counts;
+    let descriptor = describe(domain, entries);
+    let row = totals.buckets.entry(Key(format!("{rule} {descriptor}").into())).or_insert_with(|| {
+        let entries = whole_entries(domain, entries);
+        BucketActivity { rule: rule.clone(), descriptor, entries, counts: RequestCounts::default() }
+    });
+    row.counts += counts;
 }
 
 fn bucket_counts(bucket: &BucketReport<'_>, answer: &Answer<'_>, weight: u64) -> RequestCounts {

@@ -179,3 +179,23 @@ impl Operator {
         ChangeReport { domain: domain.name.clone(), control, before, stored: self.controls.is_shared() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_set_takes_only_changes_that_add_nothing() {
+        let rules = crate::rules::RuleSet::parse("{domain: api, descriptors: []}").unwrap();
+        let entries = SelectorEntries(vec![("user".into(), "a".into())]);
+        let template = new_control(&rules.domains()[0], ControlKind::Block, String::new(), entries).unwrap();
+        let block = |n: usize| Arc::new(Control { values: [n.to_string().into()].into(), ..template.clone() });
+        let mut set = ControlSet::default();
+        set.merge(Batch { controls: (1..MAX_IN_FORCE).map(block).collect(), audit: Vec::new() });
+
+        let (one_more, two_more) = (block(0), block(MAX_IN_FORCE));
+        let refusal = check_room(&set, &[one_more.clone(), two_more.clone()], 0).unwrap_err();
+        assert_eq!(refusal, "at most 250000 controls may be in force, and this would make 250001");
+        assert_eq!(check_room(&set, &[one_more, two_more, block(1), Arc::new(block(2).removal(0))], 0), Ok(()));
+    }
+}

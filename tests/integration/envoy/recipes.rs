@@ -29,7 +29,7 @@ fn outcome(response: &Response) -> String {
 
 #[test]
 fn each_page_shows_its_examples_rules_and_they_draw_no_warning() {
-    for name in ["addresses", "error-body", "failed-logins", "llm-api"] {
+    for name in ["addresses", "contracts", "error-body", "failed-logins", "llm-api"] {
         let page = std::fs::read_to_string(repo_path(format!("docs/recipes/{name}.md"))).unwrap();
         assert!(page.contains(&example_rules(name)), "{name}");
         assert_eq!(RuleSet::parse(&example_rules(name)).unwrap().warnings(), [], "{name}");
@@ -128,4 +128,32 @@ fn a_refusal_gets_the_custom_body_and_other_responses_keep_theirs() {
     let error = &refusal.json()["error"];
     assert_eq!((&error["code"], &error["request_id"]), (&json!("rate_limit_exceeded"), &json!("a\"b")));
     assert_eq!((error["retry_after_ms"].as_f64().unwrap() / 1000.0).ceil() as u64, number(&refusal, "retry-after"));
+}
+
+#[test]
+fn a_contract_from_the_billing_system_replaces_the_plans_limits_until_it_is_dropped() {
+    let (stack, file) = (Stack::example("contracts"), repo_path("examples/envoy/contracts/contracts.jsonl"));
+    let page = std::fs::read_to_string(repo_path("docs/recipes/contracts.md")).unwrap();
+    assert!(page.contains(&std::fs::read_to_string(&file).unwrap()));
+    let run = |words: &[&str]| assert_eq!(stack.tidegate.cli(words).code, Some(0), "{words:?}");
+    let ask = |tenant, plan| stack.envoy.get("/", &[("x-tenant-id", tenant), ("x-plan", plan)]);
+
+    run(&["override", "import", file.to_str().unwrap(), "--replace"]);
+    assert_eq!(
+        ["pro", "pro", "free", "pro"].map(|plan| outcome(&ask("initech", plan))),
+        ["passed", "passed", "passed", "monthly"]
+    );
+    assert_eq!(["acme", "globex"].map(|tenant| number(&ask(tenant, "free"), "x-ratelimit-remaining")), [3999, 9]);
+
+    let top_up = page.split("--json '").nth(1).unwrap().split('\'').next().unwrap();
+    for _retry in 0..2 {
+        assert_eq!(request("POST", &stack.tidegate.admin_url("/api/grant"), &[JSON], top_up).status, 200);
+    }
+    assert_eq!([(); 3].map(|()| ask("initech", "pro").status), [200, 200, 429]);
+
+    run(&["override", "import", "/dev/null", "--replace"]);
+    assert_eq!(ask("initech", "pro").status, 200);
+    run(&["block", "tenant=initech"]);
+    let refusal = ask("initech", "pro");
+    assert_eq!((refusal.status, &refusal.json()["reason"]), (429, &json!("blocked")));
 }

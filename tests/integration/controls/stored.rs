@@ -1,0 +1,53 @@
+//! What is stored in Redis. Every later release must read `format-1.jsonl`, so that file never changes.
+
+use super::*;
+
+const FORMAT_1: &str = include_str!("format-1.jsonl");
+
+fn store(redis: &RedisServer, parts: &[&str]) {
+    for (index, part) in parts.iter().enumerate() {
+        let (name, position) = (format!("{index:024x}"), (index + 1).to_string());
+        redis.command(&["HSET", "rl:fleet:{@controls}:parts", &name, part]);
+        redis.command(&["ZADD", "rl:fleet:{@controls}:log", &position, &name]);
+    }
+}
+
+#[test]
+fn controls_in_format_1_are_read() {
+    let redis = RedisServer::start();
+    store(&redis, &Vec::from_iter(FORMAT_1.lines()));
+    let replica = on_redis(RULES, &redis.url()).start();
+    let counts = ["tenant=acme", "tenant=removed", "tenant=ended"].map(|tenant| count_of(&replica, tenant));
+    assert_eq!(counts, [5_010_000, 10, 10]);
+    assert_eq!(["api_key=abc", "api_key=abd"].map(|key| is_blocked(&replica, key)), [true, false]);
+
+    let steady = json!({
+        "kind": "override", "entries": {"route": "/export", "tenant": "acme"}, "limit": "steady", "count": 7, "burst": 9,
+        "until": "2200-01-01T00:00:00Z", "reason": "trial", "imported": false, "global": false,
+        "changed_at": "2026-01-01T00:00:00Z",
+    });
+    assert_eq!(post(&replica, "/api/controls", json!({"limit": "steady"}))["controls"], json!([steady]));
+    let entry = json!({
+        "at": "2026-01-01T00:00:03Z", "domain": "api", "action": "override remove",
+        "target": "tenant=removed --limit monthly", "before": "count 20", "from": "192.0.2.1 through pod-1a2b3c",
+        "reason": "left",
+    });
+    assert_eq!(audit(&replica), [entry]);
+}
+
+#[test]
+fn this_release_writes_format_1() {
+    for part in FORMAT_1.lines() {
+        let batch = tidegate::controls::format::decode(part.as_bytes()).unwrap();
+        assert_eq!(Vec::from_iter(tidegate::controls::format::encode(&batch).map(|(text, _)| text)), [part]);
+    }
+}
+
+#[test]
+fn a_part_that_cannot_be_read_is_reported_and_the_others_apply() {
+    let redis = RedisServer::start();
+    store(&redis, &[r#"{"format":2,"groups":[],"audit":[]}"#, FORMAT_1.lines().next().unwrap()]);
+    let replica = on_redis(RULES, &redis.url()).start();
+    assert_eq!(count_of(&replica, "tenant=acme"), 5_000_000);
+    assert!(problems(&replica).contains("too new to be read"));
+}
