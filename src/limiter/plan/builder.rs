@@ -13,7 +13,7 @@ use super::{ChargeMeta, MAX_BUCKETS, Oversized, Plan, StatusCandidate, blocks};
 use crate::bucket::{Algorithm, Charge, Decision, IdempotencyRecord, MAX_TOKENS, Role, Taking};
 use crate::controls::{Adjustment, DomainControls};
 use crate::limiter::{Descriptor, LimiterSettings, Request, Status};
-use crate::rules::{Domain, Matches, Policy, Rule, RuleSet};
+use crate::rules::{Domain, Entry, Matches, Policy, Rule, RuleSet};
 
 /// Keys are split off one buffer, which is replaced when it has less room than this.
 const ARENA_LOW: usize = 512;
@@ -158,10 +158,10 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
                 let key = rule.key(entries, shadow, self.planner.arena());
                 let role = if shadow { Role::Shadow } else { Role::Veto };
                 let slot = if rule.limit.algorithm() == Algorithm::Concurrent { slot } else { 0 };
-                let (limit, adjustment) = self.controls.limit(rule, entries);
                 let charge = self.merge(
-                    Charge { key, limit, need, take, taking, role, slot, rule: rule.id_hash },
-                    meta(rule, shadow, adjustment),
+                    Charge { key, limit: rule.limit, need, take, taking, role, slot, rule: rule.id_hash },
+                    meta(rule, shadow, Adjustment::default()),
+                    entries,
                 );
                 if !shadow {
                     self.plan.candidates.push(StatusCandidate { descriptor: index, charge, policy });
@@ -213,8 +213,9 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
         });
     }
 
-    /// A `limits` bucket that several descriptors reach is charged once, at the largest cost.
-    fn merge(&mut self, charge: Charge, meta: ChargeMeta<'r>) -> usize {
+    /// A `limits` bucket that several descriptors reach is charged once, at the largest cost. Its controls are looked
+    /// up only the first time.
+    fn merge(&mut self, mut charge: Charge, mut meta: ChargeMeta<'r>, entries: &[Entry<'_>]) -> usize {
         let Planner { seen, hasher, .. } = self.planner;
         let charges = &mut self.charges;
         let alike = |other: &Charge| {
@@ -230,6 +231,7 @@ impl<'p, 'r> PlanBuilder<'p, 'r> {
         );
         let at = *entry.or_insert(charges.len()).get();
         let (Some(first), Some(first_meta)) = (charges.get_mut(at), self.plan.metas.get_mut(at)) else {
+            (charge.limit, meta.adjustment) = self.controls.limit(meta.rule, entries);
             charges.push(charge);
             self.plan.metas.push(meta);
             return at;
