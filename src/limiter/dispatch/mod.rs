@@ -84,33 +84,41 @@ impl Dispatcher {
         }
         let (routes, deadline): (SmallVec<[Route; 8]>, _) = (routes.collect(), started + timeout);
 
-        // A record is written by the decision that charges, so an idempotent check takes nothing from a lease.
-        let uses_leases = decision.record.is_none() && routes.iter().any(|route| route.lease);
-        let mut split = None;
-        if uses_leases {
-            let mut request = SplitRequest::new(decision, &routes);
-            request.spend_leases(self, domain, started);
-            if request.is_decided() {
-                return request.finish(self, domain);
-            }
-            split = Some(request).filter(SplitRequest::has_used_a_lease);
-        }
-
-        let is_whole = split.is_none() && !routes.iter().any(|route| route.global) && self.fit_one_decision(charges);
         let by_policy = |unanswered| {
             let mut request = SplitRequest::new(decision, &routes);
             request.add_whole(PartOutcome::new(Err(unanswered), Origin::Nowhere));
             request.finish(self, domain)
         };
-        if is_whole && charges.iter().all(|charge| charge.taking != Taking::Always) {
-            return self.stores.regional.decide(decision.clone(), deadline).await.unwrap_or_else(by_policy);
-        }
 
-        // Undos, reports and refunds must not be lost if the caller hangs up, so a task of its own decides these.
-        self.fallback.release_slots(charges);
-        let request = split.unwrap_or_else(|| SplitRequest::new(decision, &routes));
-        let task = self.tasks.spawn(request.decide(self.clone(), is_whole, domain.into(), deadline));
-        task.await.unwrap_or_else(|_panic| by_policy(Unanswered::with_fate(StoreError::ErrorReply, Fate::Unknown)))
+        // A `SplitRequest` is large. This block ends before any `await`, which keeps it out of every call's future.
+        let task = {
+            // A record is written by the decision that charges, so an idempotent check takes nothing from a lease.
+            let uses_leases = decision.record.is_none() && routes.iter().any(|route| route.lease);
+            let mut split = None;
+            if uses_leases {
+                let mut request = SplitRequest::new(decision, &routes);
+                request.spend_leases(self, domain, started);
+                if request.is_decided() {
+                    return request.finish(self, domain);
+                }
+                split = Some(request).filter(SplitRequest::has_used_a_lease);
+            }
+            let is_whole =
+                split.is_none() && !routes.iter().any(|route| route.global) && self.fit_one_decision(charges);
+            if is_whole && charges.iter().all(|charge| charge.taking != Taking::Always) {
+                None
+            } else {
+                // Undos, reports and refunds must not be lost if the caller hangs up, so a task of its own decides these.
+                self.fallback.release_slots(charges);
+                let request = split.unwrap_or_else(|| SplitRequest::new(decision, &routes));
+                Some(self.tasks.spawn(request.decide(self.clone(), is_whole, domain.into(), deadline)))
+            }
+        };
+        let results = match task {
+            None => self.stores.regional.decide(decision.clone(), deadline).await,
+            Some(task) => task.await.map_err(|_panic| Unanswered::with_fate(StoreError::ErrorReply, Fate::Unknown)),
+        };
+        results.unwrap_or_else(by_policy)
     }
 
     /// Reports have no deadline in the store, so they never share a decision with charges that have one.

@@ -61,12 +61,16 @@ impl MemoryStore {
             return Outcome { repeated: true, ..first.clone() };
         }
 
+        // The lookups have a loop of their own, so that the processor waits for their cache misses together.
+        let rows: SmallVec<[Option<Stored>; 4]> =
+            names.iter().map(|&(name, _)| locked.shard(name).find(name)).collect();
         let mut buckets: SmallVec<[Bucket; 4]> = SmallVec::new();
         let mut bucket_of: SmallVec<[usize; 4]> = smallvec::smallvec![0; charges.len()];
-        for same in names.chunk_by(|a, b| a.0 == b.0) {
-            let (name, first) = same[0];
-            same.iter().for_each(|&(_, index)| bucket_of[index] = buckets.len());
-            buckets.push(locked.shard(name).load(name, &charges[first].limit, now));
+        for (at, (&(name, index), row)) in names.iter().zip(rows).enumerate() {
+            if at == 0 || names[at - 1].0 != name {
+                buckets.push(locked.shard(name).load(name, row, &charges[index].limit, now));
+            }
+            bucket_of[index] = buckets.len() - 1;
         }
         let (readings, admitted) = apply(charges, &bucket_of, &mut buckets);
         for (same, bucket) in names.chunk_by(|a, b| a.0 == b.0).zip(&mut buckets) {

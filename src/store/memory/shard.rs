@@ -140,9 +140,13 @@ impl Shard {
         Some((row.stored(), i64::from(row.expires) * 1_000_000))
     }
 
-    /// The bucket takes its log along, so [`Shard::store`] must follow.
-    pub fn load(&mut self, name: KeyHash, limit: &Limit, now: i64) -> Bucket {
-        let stored = self.entries.find(name.hash, |entry| entry.is(name)).map(Row::stored);
+    /// A row, whether or not it has expired.
+    pub fn find(&self, name: KeyHash) -> Option<Stored> {
+        self.entries.find(name.hash, |row| row.is(name)).map(Row::stored)
+    }
+
+    /// Makes a bucket of what [`Shard::find`] returned. It takes its log along, so [`Shard::store`] must follow.
+    pub fn load(&mut self, name: KeyHash, stored: Option<Stored>, limit: &Limit, now: i64) -> Bucket {
         let is_log = matches!(limit.shape(), Shape::Log { .. });
         let log = match is_log.then(|| self.attachments.take(name.hash, name.check)) {
             Some(Some(Attachment::Log(log))) if stored.is_some() => log,
