@@ -20,8 +20,10 @@ pub struct DomainControls<'s> {
 /// The controls that apply to one bucket.
 #[derive(Default)]
 pub struct LimitControls<'s> {
-    pub winning_override: Option<&'s Control>,
-    pub grants: SmallVec<[&'s Control; 2]>,
+    winning_override: Option<&'s Control>,
+    /// That override's count and burst.
+    terms: Option<(u64, Option<u64>)>,
+    grants: SmallVec<[&'s Control; 2]>,
 }
 
 /// Which kinds of control have changed a bucket's limit.
@@ -62,7 +64,7 @@ impl<'s> DomainControls<'s> {
     pub fn blocks(&self, entries: &[Entry<'_>]) -> SmallVec<[&'s Control; 2]> {
         let mut blocks = SmallVec::new();
         for group in self.regional.iter().flat_map(|groups| &groups.blocks) {
-            group.visit_covering(entries, &mut |block| blocks.extend(self.is_in_force(block).then_some(block)));
+            group.visit_covering(entries, &mut |slot| blocks.extend(slot.terms(|| self.now()).map(|_| &*slot.control)));
         }
         blocks
     }
@@ -85,9 +87,11 @@ impl<'s> DomainControls<'s> {
             let keyed: SmallVec<[Entry<'_>; 4]> = rule.keyed_entries(entries).collect();
             for group in groups {
                 let kind = group.subject.kind;
-                group.visit_covering(&keyed, &mut |control| {
-                    if self.is_in_force(control) && check_terms(kind, control, &rule.limit).is_ok() {
-                        found.add(kind, control);
+                group.visit_covering(&keyed, &mut |slot| {
+                    if let Some(terms) = slot.terms(|| self.now())
+                        && check_terms(kind, terms, &rule.limit).is_ok()
+                    {
+                        found.add(kind, &slot.control, terms);
                     }
                 });
             }
@@ -99,10 +103,6 @@ impl<'s> DomainControls<'s> {
     fn groups_for(&self, rule: &Rule) -> Option<&'s DomainGroups> {
         if rule.global { self.global } else { self.regional }
     }
-
-    fn is_in_force(&self, control: &Control) -> bool {
-        control.is_in_force(|| self.now())
-    }
 }
 
 impl<'s> LimitControls<'s> {
@@ -110,7 +110,7 @@ impl<'s> LimitControls<'s> {
         self.winning_override.into_iter().chain(self.grants.iter().copied())
     }
 
-    fn add(&mut self, kind: ControlKind, control: &'s Control) {
+    fn add(&mut self, kind: ControlKind, control: &'s Control, terms: (u64, Option<u64>)) {
         // The last two only make every replica choose alike among the lines of one import.
         let rank = |it: &'s Control| (it.values.len(), it.changed_at, it.count, it.burst);
         if kind == ControlKind::Grant {
@@ -119,7 +119,7 @@ impl<'s> LimitControls<'s> {
                 self.grants.push(control);
             }
         } else if self.winning_override.is_none_or(|winner| rank(control) > rank(winner)) {
-            self.winning_override = Some(control);
+            (self.winning_override, self.terms) = (Some(control), Some(terms));
         }
     }
 
@@ -128,7 +128,7 @@ impl<'s> LimitControls<'s> {
         if adjustment == Adjustment::default() {
             return (*limit, adjustment);
         }
-        let (count, burst) = self.winning_override.map_or((limit.count(), None), |it| (it.count, it.burst));
+        let (count, burst) = self.terms.unwrap_or((limit.count(), None));
         let count = self.grants.iter().fold(count, |sum, grant| sum.saturating_add(grant.count));
         (limit.with_count(count.min(MAX_COUNT), burst), adjustment)
     }

@@ -1,6 +1,7 @@
 //! Holds the controls of one subject, and finds those that cover a descriptor in constant time.
 
 use std::hash::Hasher;
+use std::num::NonZeroU64;
 use std::sync::{Arc, LazyLock};
 
 use hashbrown::HashTable;
@@ -27,10 +28,29 @@ pub(super) struct Group {
     present: usize,
 }
 
+/// A control in its table.
 #[derive(Clone)]
-struct Slot {
+pub(super) struct Slot {
     digest: Digest,
-    control: Arc<Control>,
+    pub control: Arc<Control>,
+    /// The count of a control that is in force with no end and no burst. The copy spares most calls a cache miss.
+    plain_count: Option<NonZeroU64>,
+}
+
+impl Slot {
+    fn new(digest: Digest, control: &Arc<Control>) -> Slot {
+        let is_plain = !control.removed && control.until.is_none() && control.burst.is_none();
+        Slot { digest, control: control.clone(), plain_count: NonZeroU64::new(control.count).filter(|_| is_plain) }
+    }
+
+    /// The control's count and burst, if it is in force.
+    #[inline]
+    pub fn terms(&self, now: impl FnOnce() -> i64) -> Option<(u64, Option<u64>)> {
+        match self.plain_count {
+            Some(count) => Some((count.get(), None)),
+            None => self.control.is_in_force(now).then(|| (self.control.count, self.control.burst)),
+        }
+    }
 }
 
 impl Group {
@@ -44,8 +64,10 @@ impl Group {
         let shard = Arc::make_mut(self.shards[shard_of(digest)].get_or_insert_default());
         match shard.find_mut(digest.0, |slot| slot.digest == digest && slot.control.id == control.id) {
             Some(slot) if !control.supersedes(&slot.control) => return false,
-            Some(slot) => self.present -= usize::from(!std::mem::replace(&mut slot.control, control.clone()).removed),
-            None => _ = shard.insert_unique(digest.0, Slot { digest, control: control.clone() }, |slot| slot.digest.0),
+            Some(slot) => {
+                self.present -= usize::from(!std::mem::replace(slot, Slot::new(digest, control)).control.removed)
+            }
+            None => _ = shard.insert_unique(digest.0, Slot::new(digest, control), |slot| slot.digest.0),
         }
         self.present += usize::from(!control.removed);
         true
@@ -57,12 +79,12 @@ impl Group {
 
     /// The controls that have the same selector as `control`. Only grants come in more than one.
     pub fn with_selector_of(&self, control: &Control) -> impl Iterator<Item = &Arc<Control>> + use<'_> {
-        self.with_digest(digest_of(control))
+        self.with_digest(digest_of(control)).map(|slot| &slot.control)
     }
 
     /// Visits each control whose entries are all among `entries`, whether or not it is in force.
     #[inline]
-    pub fn visit_covering<'g>(&'g self, entries: &[Entry<'_>], visit: &mut impl FnMut(&'g Control)) {
+    pub fn visit_covering<'g>(&'g self, entries: &[Entry<'_>], visit: &mut impl FnMut(&'g Slot)) {
         if self.present > 0 {
             self.search(&self.subject.keys, *HASHER, entries, visit);
         }
@@ -74,10 +96,10 @@ impl Group {
         keys: &[SelectorKey],
         hasher: SipHasher13,
         entries: &[Entry<'_>],
-        visit: &mut impl FnMut(&'g Control),
+        visit: &mut impl FnMut(&'g Slot),
     ) {
         let [key, later_keys @ ..] = keys else {
-            return self.with_digest(hasher.finish128().as_u64()).for_each(|control| visit(control));
+            return self.with_digest(hasher.finish128().as_u64()).for_each(visit);
         };
         for entry in entries.iter().filter(|entry| entry.key == key.name.as_bytes()) {
             let mut hasher = hasher;
@@ -90,9 +112,9 @@ impl Group {
     }
 
     #[inline]
-    fn with_digest(&self, digest: Digest) -> impl Iterator<Item = &Arc<Control>> {
+    fn with_digest(&self, digest: Digest) -> impl Iterator<Item = &Slot> {
         let slots = self.shards[shard_of(digest)].iter().flat_map(move |shard| shard.iter_hash(digest.0));
-        slots.filter(move |slot| slot.digest == digest).map(|slot| &slot.control)
+        slots.filter(move |slot| slot.digest == digest)
     }
 }
 

@@ -21,13 +21,13 @@ pub(super) enum Misfit {
 }
 
 #[inline]
-pub(super) fn check_terms(kind: ControlKind, control: &Control, limit: &Limit) -> Result<(), Misfit> {
+pub(super) fn check_terms(kind: ControlKind, (count, burst): (u64, Option<u64>), limit: &Limit) -> Result<(), Misfit> {
     let algorithm = limit.algorithm();
     let is_log = matches!(algorithm, Algorithm::SlidingLog | Algorithm::Concurrent);
     let most = if is_log { MAX_LOG_ENTRIES } else { MAX_COUNT };
-    match control.burst {
+    match burst {
         _ if kind == ControlKind::Grant && algorithm != Algorithm::FixedWindow => Err(Misfit::NotAWindow),
-        _ if control.count > most => Err(Misfit::CountAbove(most)),
+        _ if count > most => Err(Misfit::CountAbove(most)),
         Some(_) if !matches!(algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket) => Err(Misfit::NoBurst),
         Some(burst) if !(1..=MAX_COUNT).contains(&burst) => Err(Misfit::BurstOutOfRange),
         _ => Ok(()),
@@ -92,7 +92,8 @@ impl<'r> LimitResolver<'r> {
         }
         let named = self.subjects[subject].as_ref().map_err(String::clone)?;
         for rule in &named.rules {
-            check_terms(subject.kind, control, &rule.limit).map_err(|misfit| explain(&misfit, control, rule))?;
+            check_terms(subject.kind, (control.count, control.burst), &rule.limit)
+                .map_err(|misfit| explain(&misfit, control, rule))?;
         }
         Ok(named)
     }
