@@ -88,7 +88,8 @@ impl Reason {
 
     /// A sentence that names the bound, if the request was refused for going past one.
     pub fn detail(self) -> Option<String> {
-        (self == Self::TooManyBuckets).then(|| format!("a request may reach at most {MAX_BUCKETS} buckets, and a long log counts as several"))
+        (self == Self::TooManyBuckets)
+            .then(|| format!("a request may reach at most {MAX_BUCKETS} buckets, and a long log counts as several"))
     }
 }
 

@@ -3,44 +3,29 @@
 //! A group is spent when any of its descriptors is over its limit, and the request is refused when every group is.
 
 use std::collections::HashMap;
-use std::hash::{Hash, Hasher};
 
 use crate::limiter::Descriptor;
-use crate::rules::Entry;
-
-/// What the descriptors of one group have in common.
-#[derive(PartialEq, Eq)]
-enum GroupKey<'a> {
-    Backend([Entry<'a>; 2]),
-    Entries(&'a [Entry<'a>]),
-}
-
-impl Hash for GroupKey<'_> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        let entries = match self {
-            GroupKey::Backend(entries) => &entries[..],
-            GroupKey::Entries(entries) => entries,
-        };
-        entries.iter().for_each(|entry| (entry.key, entry.value).hash(state));
-    }
-}
 
 /// The quota groups of one request. It allocates nothing until the first quota descriptor.
 #[derive(Default)]
 pub struct QuotaGroups<'a> {
-    numbers: HashMap<GroupKey<'a>, u16, foldhash::fast::RandomState>,
+    /// The groups that are named by a backend and a model.
+    named: HashMap<[&'a [u8]; 2], u16, foldhash::fast::RandomState>,
     /// For each group, whether it has a limit that can refuse.
     can_be_spent: Vec<bool>,
 }
 
 impl<'a> QuotaGroups<'a> {
-    /// Returns the number of the descriptor's group, counted from 0.
-    pub fn add(&mut self, descriptor: &'a Descriptor<'a>) -> u16 {
-        let key = descriptor.backend().map_or(GroupKey::Entries(&descriptor.entries), GroupKey::Backend);
-        *self.numbers.entry(key).or_insert_with(|| {
+    /// Returns the number of the descriptor's group, counted from 0. One that names no backend is a group by itself.
+    pub fn add(&mut self, descriptor: &Descriptor<'a>) -> u16 {
+        let mut new_group = || {
             self.can_be_spent.push(false);
             self.can_be_spent.len() as u16 - 1
-        })
+        };
+        match descriptor.backend() {
+            Some(backend) => *self.named.entry(backend.map(|entry| entry.value)).or_insert_with(new_group),
+            None => new_group(),
+        }
     }
 
     pub fn note_enforced_limit(&mut self, group: u16) {

@@ -155,7 +155,10 @@ fn a_request_past_the_bound_on_buckets_is_refused_and_spends_nothing() {
         assert_eq!((refusal.allowed(), refusal.header("retry-after")), (false, None));
         assert_eq!(over(&refusal), [vec![false; 128], vec![true]].concat());
         assert_eq!(refusal.problem()["reason"], "too_many_buckets");
-        assert_eq!(refusal.problem()["detail"], "a request may reach at most 4096 buckets");
+        assert_eq!(
+            refusal.problem()["detail"],
+            "a request may reach at most 4096 buckets, and a long log counts as several"
+        );
         let at_the_bound = grpc.send(&of_values(128).and("wide=0"));
         assert_eq!((at_the_bound.allowed(), at_the_bound.remaining()), (true, 4));
     });
