@@ -1,8 +1,11 @@
 //! Defines an entry of the audit trail.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
-use super::shortened;
+use super::{is_hash, shortened};
+use crate::rules::{Domain, Entry};
 
 /// The trail keeps this many of the latest entries.
 pub const MAX_AUDIT_ENTRIES: usize = 1000;
@@ -16,6 +19,11 @@ pub struct AuditEntry<Time = i64> {
     pub domain: String,
     /// The command, such as `override set`.
     pub action: String,
+    /// The keys and values that the change was made on. They are stored apart from `target`, so that a value can be
+    /// hidden once the rules redact it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub entries: Vec<(String, String)>,
+    /// What else it was made on, such as `--limit monthly`. In a report it starts with the entries.
     pub target: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<String>,
@@ -27,19 +35,46 @@ pub struct AuditEntry<Time = i64> {
 }
 
 impl AuditEntry {
-    /// Cuts short the fields whose length depends on the input.
+    /// Says which entries the change was made on, and which limit unless `limit` is empty. Long lists are cut short.
+    pub fn on<'e>(mut self, entries: impl Iterator<Item = (&'e str, Cow<'e, str>)>, limit: &str) -> AuditEntry {
+        let (mut length, mut rest) = (0, Vec::new());
+        for (key, value) in entries {
+            if length >= MAX_FIELD_CHARS {
+                rest.push("…".to_owned());
+                break;
+            }
+            let [key, value] = [key, &value].map(|text| shortened(text, MAX_FIELD_CHARS / 2));
+            length += key.len() + value.len() + "= ".len();
+            self.entries.push((key, value));
+        }
+        rest.extend((!limit.is_empty()).then(|| format!("--limit {limit}")));
+        AuditEntry { target: rest.join(" "), ..self }
+    }
+
+    /// Cuts short the other fields whose length depends on the input.
     pub fn bounded(self) -> AuditEntry {
         let short = |text: String| shortened(&text, MAX_FIELD_CHARS);
         AuditEntry { target: short(self.target), before: self.before.map(short), from: short(self.from), ..self }
     }
 
-    pub fn with_time<Time>(self, at: Time) -> AuditEntry<Time> {
-        let AuditEntry { domain, action, target, before, after, from, reason, .. } = self;
-        AuditEntry { at, domain, action, target, before, after, from, reason }
+    /// The entry as a report shows it. `rules` are those of its domain, if that is still loaded.
+    pub fn shown<Time>(&self, at: Time, rules: Option<&Domain>) -> AuditEntry<Time> {
+        let AuditEntry { domain, action, before, after, from, reason, .. } = self.clone();
+        let target = self.describe_target(rules);
+        AuditEntry { at, domain, action, entries: Vec::new(), target, before, after, from, reason }
+    }
+
+    fn describe_target(&self, rules: Option<&Domain>) -> String {
+        let entries = self.entries.iter().map(|(key, value)| match rules.filter(|_| !is_hash(value)) {
+            Some(rules) => format!("{key}={}", rules.shown(Entry { key: key.as_bytes(), value: value.as_bytes() })),
+            None => format!("{key}={value}"),
+        });
+        entries.chain((!self.target.is_empty()).then(|| self.target.clone())).collect::<Vec<_>>().join(" ")
     }
 
     pub fn log(&self) {
-        let AuditEntry { domain, action, target, before, after, from, reason, .. } = self;
+        let AuditEntry { domain, action, before, after, from, reason, .. } = self;
+        let target = self.describe_target(None);
         tracing::info!(domain, action, on = target, before, after, from, reason, "an operator has made a change");
     }
 }

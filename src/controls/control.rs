@@ -107,10 +107,11 @@ impl Control {
         Control { changed_at: previous.map_or(now, |it| now.max(it.changed_at.saturating_add(1))), ..self }
     }
 
-    /// The version that removes this control.
+    /// The version that removes this control. A grant keeps its count and its end, by which a late retry is recognised.
     pub fn removal(&self, now: i64) -> Control {
         let (subject, values, id) = (self.subject.clone(), self.values.clone(), self.id.clone());
-        Control { subject, values, id, removed: true, ..Control::default() }.dated(now, Some(self))
+        let (count, until) = if self.kind() == ControlKind::Grant { (self.count, self.until) } else { (0, None) };
+        Control { subject, values, id, count, until, removed: true, ..Control::default() }.dated(now, Some(self))
     }
 
     /// The selector's entries as they are stored, so some values may be hashes.

@@ -9,6 +9,15 @@ use crate::bucket::{Limit, MAX_COUNT};
 use crate::clock::Clock;
 use crate::rules::{Entry, Rule};
 
+/// The most combinations of a descriptor's values that are tried against the blocks with one set of keys. A descriptor
+/// with more entries than this may have one for each entry.
+const MAX_COMBINATIONS: usize = 64;
+
+/// A descriptor repeats the keys of a block so often that searching it would hold up other calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a descriptor may have at most {MAX_COMBINATIONS} combinations of values for the keys of a block")]
+pub struct TooManyCombinations;
+
 /// One domain's controls, as one call sees them. The default has none.
 #[derive(Clone, Copy, Default)]
 pub struct DomainControls<'s> {
@@ -61,12 +70,19 @@ impl<'s> DomainControls<'s> {
     }
 
     /// The blocks in force that cover a descriptor.
-    pub fn blocks(&self, entries: &[Entry<'_>]) -> SmallVec<[&'s Control; 2]> {
+    pub fn blocks(&self, entries: &[Entry<'_>]) -> Result<SmallVec<[&'s Control; 2]>, TooManyCombinations> {
         let mut blocks = SmallVec::new();
         for group in self.regional.iter().flat_map(|groups| &groups.blocks) {
-            group.visit_covering(entries, &mut |slot| blocks.extend(slot.terms(|| self.now()).map(|_| &*slot.control)));
+            match group.combinations(entries) {
+                // A search would try every combination of the earlier keys before it found that one is missing.
+                0 => {}
+                count if count > MAX_COMBINATIONS.max(entries.len()) => return Err(TooManyCombinations),
+                _ => group.visit_covering(entries, &mut |slot| {
+                    blocks.extend(slot.terms(|| self.now()).map(|_| &*slot.control));
+                }),
+            }
         }
-        blocks
+        Ok(blocks)
     }
 
     /// The limit of the bucket that `entries` reach under `rule`.

@@ -82,6 +82,16 @@ impl Group {
         self.with_digest(digest_of(control)).map(|slot| &slot.control)
     }
 
+    /// How many selectors [`Self::visit_covering`] tries: one for each combination of the values of the group's keys.
+    #[inline]
+    pub fn combinations(&self, entries: &[Entry<'_>]) -> usize {
+        if self.present == 0 {
+            return 0;
+        }
+        let values = |key: &SelectorKey| entries.iter().filter(|entry| entry.key == key.name.as_bytes()).count();
+        self.subject.keys.iter().map(values).fold(1, usize::saturating_mul)
+    }
+
     /// Visits each control whose entries are all among `entries`, whether or not it is in force.
     #[inline]
     pub fn visit_covering<'g>(&'g self, entries: &[Entry<'_>], visit: &mut impl FnMut(&'g Slot)) {

@@ -19,9 +19,9 @@ mod validity;
 
 pub use self::audit::{AuditEntry, MAX_AUDIT_ENTRIES};
 pub use self::control::{Control, ControlKind, RETENTION_MICROS, Subject, format_time};
-pub use self::effect::{Adjustment, DomainControls, LimitControls};
+pub use self::effect::{Adjustment, DomainControls, LimitControls, TooManyCombinations};
 pub use self::live::{ControlSets, LiveControls, SyncProblem};
-pub use self::selector::{Selector, SelectorKey};
+pub use self::selector::{Selector, SelectorKey, is_hash};
 pub use self::set::{Batch, ControlSet};
 pub use self::validity::LimitResolver;
 

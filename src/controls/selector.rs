@@ -90,7 +90,8 @@ impl Control {
     }
 }
 
-fn is_hash(value: &str) -> bool {
+/// Whether the value has the form in which redacted values are shown.
+pub fn is_hash(value: &str) -> bool {
     let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
     value.strip_prefix('#').is_some_and(|digits| digits.len() == 32 && digits.bytes().all(is_digit))
 }

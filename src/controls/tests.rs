@@ -115,8 +115,8 @@ fn a_block_covers_its_entries_in_any_position() {
         ("tenant=a/ route=x", false),
         ("tenant=gone", false),
     ] {
-        assert_eq!(live.with_domain("api", |it| !it.blocks(&entries(descriptor)).is_empty()), expected, "{descriptor}");
-        assert!(live.with_domain("other", |it| it.blocks(&entries(descriptor)).is_empty()));
+        let is_blocked = |domain| live.with_domain(domain, |it| !it.blocks(&entries(descriptor)).unwrap().is_empty());
+        assert_eq!([is_blocked("api"), is_blocked("other")], [expected, false], "{descriptor}");
     }
 }
 
@@ -190,4 +190,59 @@ fn a_part_of_another_version_or_shape_is_not_read() {
     assert_eq!(part(1, r#"[{"name":"k"}]"#, r#"["v"]"#).unwrap().len(), 1);
     assert_eq!([part(2, r#"[{"name":"k"}]"#, r#"["v"]"#), part(1, "[]", "[]")], [None, None]);
     assert_eq!([part(1, r#"[{"name":"k"}]"#, "[]"), format::decode(b"\xff")], [None, None]);
+}
+
+#[test]
+fn the_search_for_blocks_is_bounded() {
+    let live = live(&["a=1 b=1 c=1 d=1", "e=1"].map(|selector| control(ControlKind::Block, selector, "", 0, 1)));
+    let blocks = |counts: [usize; 5]| {
+        let keys = "abcde".chars().zip(counts);
+        let text: String = keys.flat_map(|(key, count)| (1..=count).map(move |n| format!("{key}={n} "))).collect();
+        live.with_domain("api", |it| it.blocks(&entries(text.trim())).map(|blocks| blocks.len()))
+    };
+    assert_eq!(blocks([4, 4, 2, 2, 0]), Ok(1));
+    assert_eq!([blocks([5, 13, 1, 1, 0]), blocks([320, 320, 320, 320, 0])], [Err(TooManyCombinations); 2]);
+    assert_eq!([blocks([426, 426, 426, 0, 0]), blocks([0, 0, 0, 0, 1280])], [Ok(0), Ok(1)]);
+}
+
+#[test]
+fn a_rule_that_is_being_tried_out_does_not_take_a_name_from_an_enforced_one() {
+    let by_route = "limits: [{name: steady, rate: 10/s}";
+    let by_tenant = "limits: [{name: monthly, rate: 100/month, algorithm: fixed_window}]";
+    for rules in [
+        RULES.replace(by_route, &format!("{by_route}, {{name: monthly, rate: 1/day, shadow_mode: true}}")),
+        format!("{RULES}  - {{key: user, enforce: {{percent: 5}}, {by_tenant}}}"),
+        format!("{RULES}  - {{key: tenant, limits: [{{name: monthly, rate: 1/day, shadow_mode: true}}]}}"),
+    ] {
+        let (rules, entries) = (RuleSet::parse(&rules).unwrap(), entries("plan=p tenant=a route=/x"));
+        let (domain, grant) = (&rules.domains()[0], control(ControlKind::Grant, "tenant=a", "monthly", 7, 1));
+        let enforced = domain.lookup(&entries, None).enforced[0];
+        let mut resolver = LimitResolver::new(domain);
+        assert_eq!(resolver.check_new(&grant, &[("tenant".into(), "a".into())]).unwrap().id, enforced.id);
+        assert_eq!(resolver.suspension(&grant, false), None);
+        assert_eq!(live(&[grant]).with_domain("api", |it| it.limit(enforced, &entries).0.count()), 107);
+    }
+}
+
+#[test]
+fn a_control_that_a_more_exact_node_keeps_from_its_limit_is_refused() {
+    let exact = "  - {key: user, limits: [{name: users, rate: 5/s}]}
+  - {key: user, value: vip, limits: [{name: special, rate: 9/s}]}
+  - {key: user, value: trial, limits: [{name: special, rate: 9/s, shadow_mode: true}]}
+  - {key: api_key, value: vip, limits: [{name: also_special, rate: 9/s}]}";
+    let rules = RuleSet::parse(&format!("{RULES}{exact}")).unwrap();
+    let mut resolver = LimitResolver::new(&rules.domains()[0]);
+    for (key, value, limit, is_reached) in [
+        ("user", "vip", "users", false),
+        ("api_key", "vip", "keys", false),
+        ("user", "vip", "special", true),
+        ("user", "trial", "users", true),
+        ("api_key", "other", "keys", true),
+    ] {
+        let control = control(ControlKind::Override, &format!("{key}={value}"), limit, 1, 1);
+        let error = resolver.check_new(&control, &[(key.into(), value.into())]).err();
+        assert_eq!(error.is_none(), is_reached, "{key}={value}: {error:?}");
+        assert!(error.is_none_or(|error| error.ends_with("special")));
+    }
+    assert!(resolver.suspension(&control(ControlKind::Override, "user=vip", "users", 1, 1), false).is_some());
 }

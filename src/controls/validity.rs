@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{Control, ControlKind, Subject, quoted};
+use super::{Control, ControlKind, Subject, is_hash, quoted};
 use crate::bucket::{Algorithm, Limit, MAX_COUNT, MAX_LOG_ENTRIES};
-use crate::rules::{Domain, Rule};
+use crate::rules::{Domain, Entry, Rule};
 
 /// The most choices that an error lists.
 const MAX_CHOICES: usize = 12;
@@ -43,10 +43,12 @@ pub struct LimitResolver<'r> {
 
 /// The rules that one subject names.
 struct NamedLimits<'r> {
-    /// One rule for each combination of algorithm and period.
+    /// One rule for each combination of algorithm and period, among those that give the name its meaning.
     rules: Vec<&'r Rule>,
     /// For each of the selector's keys, the only values that reach any of the rules, if they are listed.
     values: Vec<Option<HashSet<&'r str>>>,
+    /// The keys on each path to the rules. It is `None` unless the selector gives a value for every one of them.
+    paths: Option<BTreeSet<Vec<&'r str>>>,
 }
 
 impl<'r> LimitResolver<'r> {
@@ -55,8 +57,9 @@ impl<'r> LimitResolver<'r> {
     }
 
     /// Returns one of the rules that a new override or grant would apply to. They all have the same scope, and for a
-    /// grant the same window.
-    pub fn check_new(&mut self, control: &Control) -> Result<&'r Rule, String> {
+    /// grant the same window. `given` is the selector before any value was hashed.
+    pub fn check_new(&mut self, control: &Control, given: &[(String, String)]) -> Result<&'r Rule, String> {
+        let domain = self.domain;
         let named = self.check(control)?;
         let limit = || quoted(&control.subject.limit);
         for ((key, value), reachable) in control.subject.keys.iter().zip(&control.values).zip(&named.values) {
@@ -65,6 +68,7 @@ impl<'r> LimitResolver<'r> {
                 return Err(format!("{entry} never reaches the limit {}; its values are: {choices}", limit()));
             }
         }
+        named.check_reached(domain, control, |key| Some(&given.iter().find(|(other, _)| other == key)?.1))?;
         if control.kind() == ControlKind::Grant && named.rules.len() > 1 {
             let ids = choices(named.rules.iter().map(|rule| rule.id.as_str()));
             return Err(format!("the limits named {} have different windows; give a rule id, such as: {ids}", limit()));
@@ -77,8 +81,10 @@ impl<'r> LimitResolver<'r> {
         if control.kind() == ControlKind::Block {
             return None;
         }
+        let (domain, keys) = (self.domain, &control.subject.keys);
+        let value_of = |key: &str| Some(&*control.values[keys.iter().position(|other| other.name == key)?]);
         match self.check(control) {
-            Ok(named) if named.rules[0].global == global => None,
+            Ok(named) if named.rules[0].global == global => named.check_reached(domain, control, value_of).err(),
             Ok(_) => Some(format!("the scope of the limit {} has changed", quoted(&control.subject.limit))),
             Err(reason) => Some(reason),
         }
@@ -101,12 +107,14 @@ impl<'r> LimitResolver<'r> {
     fn resolve(&mut self, subject: &Subject) -> Result<NamedLimits<'r>, String> {
         let (domain, limit) = (self.domain, quoted(&subject.limit));
         let by_name = self.by_name.get_or_insert_with(|| index_by_name(domain));
-        let Some(rules) = by_name.get(subject.limit.as_str()) else {
+        let Some(all) = by_name.get(subject.limit.as_str()) else {
             let names = choices(domain.rules().map(|rule| rule.name.as_deref().unwrap_or(&rule.id)));
             return Err(format!("{} has no limit with the name or rule id {limit}; it has: {names}", domain.name));
         };
-        if rules.iter().any(|rule| rule.control_names().all(|name| name != subject.limit)) {
-            let ids = choices(rules.iter().map(|rule| rule.id.as_str()));
+        let mut rules: Vec<_> = all.iter().copied().filter(|rule| is_named(rule, subject)).collect();
+        rules.sort_by_key(|rule| rule.rollout_stage());
+        if rules.is_empty() {
+            let ids = choices(all.iter().map(|rule| rule.id.as_str()));
             return Err(format!("the limits named {limit} differ in their keys or scope; give a rule id: {ids}"));
         }
         let mut values = Vec::new();
@@ -120,10 +128,51 @@ impl<'r> LimitResolver<'r> {
             let listed: Option<Vec<_>> = listed.map(|(_, values)| values).collect();
             values.push(listed.map(|lists| lists.into_iter().flatten().map(String::as_str).collect()));
         }
-        let mut seen = HashSet::new();
-        let distinct = rules.iter().copied().filter(|rule| seen.insert((rule.limit.algorithm(), rule.limit.period())));
-        Ok(NamedLimits { rules: distinct.collect(), values })
+        let paths: BTreeSet<Vec<_>> =
+            rules.iter().map(|it| it.example_entries().map(|(key, _)| key).collect()).collect();
+        let is_given = |path: &Vec<&str>| {
+            path.len() == subject.keys.len() && subject.keys.iter().all(|key| path.contains(&key.name.as_str()))
+        };
+        let paths = paths.iter().all(is_given).then_some(paths);
+        // A rule that is only being tried out must not keep a control from the rules that are enforced.
+        let (stage, mut seen) = (rules[0].rollout_stage(), HashSet::new());
+        rules
+            .retain(|rule| rule.rollout_stage() == stage && seen.insert((rule.limit.algorithm(), rule.limit.period())));
+        Ok(NamedLimits { rules, values, paths })
     }
+}
+
+impl NamedLimits<'_> {
+    /// Fails if the selector spells out whole descriptors, and none of them reaches one of the rules.
+    fn check_reached<'v>(
+        &self,
+        domain: &Domain,
+        control: &Control,
+        value_of: impl Fn(&str) -> Option<&'v str>,
+    ) -> Result<(), String> {
+        let Some(paths) = &self.paths else { return Ok(()) };
+        let mut winners = Vec::new();
+        for path in paths {
+            let entries = path.iter().map(|key| {
+                let value = value_of(key).filter(|value| !is_hash(value))?;
+                Some(Entry { key: key.as_bytes(), value: value.as_bytes() })
+            });
+            let Some(entries) = entries.collect::<Option<Vec<_>>>() else { return Ok(()) };
+            for (rule, ..) in domain.lookup(&entries, None).reached().filter(|(rule, ..)| rule.depth() == path.len()) {
+                // A canary leaves some requests to the rule that it would replace.
+                if is_named(rule, &control.subject) || rule.canary_percent.is_some() {
+                    return Ok(());
+                }
+                winners.push(rule.id.as_str());
+            }
+        }
+        let (limit, winners) = (quoted(&control.subject.limit), choices(winners.into_iter()));
+        Err(format!("these entries never reach the limit {limit}; the rules that apply in its place are: {winners}"))
+    }
+}
+
+fn is_named(rule: &Rule, subject: &Subject) -> bool {
+    rule.control_names().any(|name| name == subject.limit)
 }
 
 fn index_by_name(domain: &Domain) -> HashMap<&str, Vec<&Rule>> {

@@ -28,7 +28,7 @@ impl Action for Audit {
         operator.read_controls().await?;
         let entries = BTreeSet::from_iter(operator.controls.audit()).into_iter().rev();
         let entries = entries.filter(|entry| named.is_none_or(|named| named.name == entry.domain));
-        let changes = entries.map(|entry| AuditEntry::clone(&entry).with_time(format_time(entry.at / 1000 * 1000)));
+        let changes = entries.map(|it| it.shown(format_time(it.at / 1000 * 1000), rules.domain(it.domain.as_bytes())));
         Ok(AuditReport { changes: changes.take(MAX_AUDIT_ENTRIES).collect() })
     }
 
@@ -50,6 +50,7 @@ impl Operator {
             at: self.controls.live().now(),
             domain: domain.name.clone(),
             action: action.into(),
+            entries: Vec::new(),
             target,
             before: None,
             after: None,

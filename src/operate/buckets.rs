@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::controls::check_reason;
 use super::{Action, ActionError, ControlSummary, Operator, RuleSummary, choose_domain};
-use crate::controls::{AuditEntry, Control, quoted};
+use crate::controls::{AuditEntry, Control, is_hash, quoted};
 use crate::limiter::{BucketOutcome, BucketReport, InvalidRequest, MAX_ENTRIES, ceil_millis};
 use crate::rules::{Domain, Entry, Mismatch, Rule, RuleSet};
 use crate::store::StoreError;
@@ -96,6 +96,8 @@ impl Action for Inspect {
     async fn run(self, operator: &Operator, rules: &RuleSet) -> Result<BucketsReport, ActionError> {
         let (domain, entries) = resolve(rules, &self.0.domain, &self.0.entries)?;
         operator.read_controls_if_command().await;
+        let searched = operator.controls.live().with_domain(&domain.name, |it| it.blocks(&entries).map(drop));
+        searched.map_err(|error| error.to_string())?;
         let buckets = operator.limiter.inspect(domain, &entries).await.map_err(unavailable)?;
         Ok(BucketsReport::new(operator, domain, &entries, &buckets))
     }
@@ -132,9 +134,9 @@ impl Action for Reset {
             });
         }
         let buckets = operator.limiter.reset(domain, &entries, is_chosen).await.map_err(unavailable)?;
-        let shown = entries.iter().map(|&it| format!("{}={}", String::from_utf8_lossy(it.key), domain.shown(it)));
-        let target: Vec<_> = shown.chain(self.limit.iter().map(|limit| format!("--limit {limit}"))).collect();
-        let entry = operator.audit_entry(domain, "reset", target.join(" "), reason.as_deref());
+        let shown = self.entries.iter().zip(&entries).map(|(given, &entry)| (given.key.as_str(), domain.shown(entry)));
+        let entry = operator.audit_entry(domain, "reset", String::new(), reason.as_deref());
+        let entry = entry.on(shown, self.limit.as_deref().unwrap_or_default());
         let recorded = operator.record(AuditEntry { before: Some(describe_usage(&before)), ..entry });
         let ((), announced) = tokio::join!(recorded, operator.fleet.announce_reset(&buckets));
         let silent_replicas = announced.map_err(|error| {
@@ -163,6 +165,13 @@ fn resolve<'a>(
     if entries.len() > MAX_ENTRIES {
         return Err(ActionError::InvalidDescriptor(InvalidRequest::TooManyEntries));
     }
+    // The rules match the value itself, so its hash could reach other limits than the value does.
+    if let Some(entry) = entries.iter().find(|entry| domain.redacts(entry.key.as_bytes()) && is_hash(&entry.value)) {
+        let key = quoted(&entry.key);
+        return Err(
+            format!("the value of {key} is a hash, by which no bucket can be found; give the value itself").into()
+        );
+    }
     let entry = |entry: &'a TargetEntry| Entry { key: entry.key.as_bytes(), value: entry.value.as_bytes() };
     Ok((domain, entries.iter().map(entry).collect()))
 }
@@ -188,7 +197,8 @@ impl BucketsReport {
             live.with_domain(&domain.name, |controls| controls.on_limit(rule, entries).iter().map(summary).collect())
         };
         let blocks = live.with_domain(&domain.name, |controls| {
-            controls.blocks(entries).iter().map(|block| ControlSummary::new(domain, block, false)).collect()
+            let blocks = controls.blocks(entries).unwrap_or_default();
+            blocks.iter().map(|block| ControlSummary::new(domain, block, false)).collect()
         });
         let state = |bucket: &BucketReport<'_>| BucketStatus {
             rule: RuleSummary::new(bucket.rule),

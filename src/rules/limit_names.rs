@@ -1,7 +1,8 @@
 //! How an override or a grant names a rule, and which entries it can use to pick that rule's buckets.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
+use super::canary::Enforcement;
 use super::tree::Node;
 use super::{Entry, Rule};
 
@@ -10,6 +11,15 @@ impl Rule {
     #[inline]
     pub fn control_names(&self) -> impl Iterator<Item = &str> {
         self.name.as_deref().filter(|_| !self.has_ambiguous_name).into_iter().chain([self.id.as_str()])
+    }
+
+    /// It is 0 for an enforced rule, 1 for a canary and 2 for a shadow rule.
+    pub fn rollout_stage(&self) -> u8 {
+        match self.enforcement {
+            Enforcement::Enforced if !self.shadow => 0,
+            Enforcement::Canary(_) if !self.shadow => 1,
+            _ => 2,
+        }
     }
 
     /// Those of a descriptor's entries whose own value is part of the bucket's key.
@@ -34,16 +44,23 @@ impl Rule {
 
 /// Marks the names that rules with different kinds of bucket share. An override of 100 under such a name could mean 100
 /// for each user in one rule, and 100 for each address in another.
+///
+/// A name takes its meaning from the rules that are furthest in their rollout. A shadow or canary rule that differs from
+/// those loses only its own use of the name, so adding one never changes the limits that are enforced.
 pub(super) fn mark_ambiguous(nodes: &mut [Node]) {
-    let (mut first, mut ambiguous) = (HashMap::new(), HashSet::new());
-    for rule in nodes.iter().flat_map(Node::rules) {
-        if let Some(name) = &rule.name
-            && *first.entry(name).or_insert_with(|| rule.bucket_layout()) != rule.bucket_layout()
-        {
-            ambiguous.insert(name.clone());
-        }
+    let mut rules: Vec<_> = nodes.iter().flat_map(Node::rules).collect();
+    rules.sort_by_key(|rule| rule.rollout_stage());
+    // Each name has the stage of its first rule, and a layout if all the rules at that stage agree.
+    let mut meanings = HashMap::new();
+    for rule in &rules {
+        let Some(name) = &rule.name else { continue };
+        let (stage, layout) =
+            meanings.entry(name).or_insert_with(|| (rule.rollout_stage(), Some(rule.bucket_layout())));
+        layout.take_if(|layout| *stage == rule.rollout_stage() && *layout != rule.bucket_layout());
     }
-    for rule in nodes.iter_mut().flat_map(Node::rules_mut) {
-        rule.has_ambiguous_name = rule.name.as_ref().is_some_and(|name| ambiguous.contains(name));
+    let differs = |rule: &Rule| rule.name.as_ref().is_some_and(|name| meanings[name].1 != Some(rule.bucket_layout()));
+    let marks: Vec<_> = nodes.iter().flat_map(Node::rules).map(differs).collect();
+    for (rule, is_ambiguous) in nodes.iter_mut().flat_map(Node::rules_mut).zip(marks) {
+        rule.has_ambiguous_name = is_ambiguous;
     }
 }

@@ -36,7 +36,7 @@ pub struct Rule {
     pub(super) template: Template,
     /// While unenforced, it uses a `!shadow` key, because another rule uses the real one.
     pub(super) needs_shadow_key: bool,
-    /// Whether another rule has the same name, and other keys or another scope.
+    /// Whether controls cannot reach it by its name, which rules with other keys or another scope have too.
     pub(super) has_ambiguous_name: bool,
     pub(super) stat_path: OnceLock<Vec<String>>,
 }

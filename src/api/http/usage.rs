@@ -52,6 +52,7 @@ pub(super) async fn answer(limiter: &Limiter, body: &[u8]) -> Result<Response, H
         matches.reached().any(|(rule, unenforced, _)| rule.index == bucket.rule.index && !unenforced && !rule.shadow)
     };
     let limits = buckets.into_iter().filter(is_enforced).map(LimitUsage::from).collect();
-    let blocked = limiter.controls().with_domain(&domain.name, |controls| !controls.blocks(&entries).is_empty());
+    let blocks = limiter.controls().with_domain(&domain.name, |controls| controls.blocks(&entries).map(|it| it.len()));
+    let blocked = blocks.map_err(|error| HttpError::new(StatusCode::BAD_REQUEST, error))? > 0;
     Ok(json(StatusCode::OK, &UsageResponse { limits, blocked }))
 }

@@ -223,11 +223,16 @@ struct ExportedLine<'a> {
     reason: &'a Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     id: &'a Option<String>,
+    /// It is false for an override that was set by hand, and otherwise left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    imported: Option<bool>,
 }
 
 impl<'a> From<&'a ControlSummary> for ExportedLine<'a> {
-    fn from(ControlSummary { entries, limit, count, burst, until, reason, id, .. }: &'a ControlSummary) -> Self {
-        ExportedLine { entries, limit, count, burst, until, reason, id }
+    fn from(control: &'a ControlSummary) -> Self {
+        let ControlSummary { entries, limit, count, burst, until, reason, id, .. } = control;
+        let imported = (control.kind == ControlKind::Override && !control.imported).then_some(false);
+        ExportedLine { entries, limit, count, burst, until, reason, id, imported }
     }
 }
 

@@ -77,7 +77,7 @@ fn refuse_blocked<'r>(domain: &'r Domain, mut answer: Answer<'r>, blocked: &Bloc
         answer.statuses[descriptor] = Status { over_limit: true, matched: true, ..Status::default() };
     }
     let shadow = answer.mode != Mode::Enforce;
-    let refusal = Refusal { rule: &domain.block_rule, reason: Reason::Blocked, retry_after: blocked.ends_in, shadow };
+    let refusal = Refusal { rule: &domain.block_rule, reason: blocked.reason, retry_after: blocked.ends_in, shadow };
     Answer { verdict: if shadow { Verdict::Allowed } else { Verdict::Refused }, refusal: Some(refusal), ..answer }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 pub(super) use self::build::{bucket_report, build};
 use super::plan::MAX_BUCKETS;
 use crate::bucket::{Key, Limit};
-use crate::controls::Adjustment;
+use crate::controls::{Adjustment, TooManyCombinations};
 use crate::rules::{Domain, Mode, Policy, RateLimit, Rule};
 use crate::store::StoreError;
 
@@ -72,6 +72,7 @@ pub enum Reason {
     ExceedsCapacity,
     StoreUnavailable,
     TooManyBuckets,
+    TooManyCombinations,
     Blocked,
 }
 
@@ -82,14 +83,20 @@ impl Reason {
             Self::ExceedsCapacity => "exceeds_capacity",
             Self::StoreUnavailable => "store_unavailable",
             Self::TooManyBuckets => "too_many_buckets",
+            Self::TooManyCombinations => "too_many_combinations",
             Self::Blocked => "blocked",
         }
     }
 
     /// A sentence that names the bound, if the request was refused for going past one.
     pub fn detail(self) -> Option<String> {
-        (self == Self::TooManyBuckets)
-            .then(|| format!("a request may reach at most {MAX_BUCKETS} buckets, and a long log counts as several"))
+        match self {
+            Self::TooManyBuckets => {
+                Some(format!("a request may reach at most {MAX_BUCKETS} buckets, and a long log counts as several"))
+            }
+            Self::TooManyCombinations => Some(TooManyCombinations.to_string()),
+            _ => None,
+        }
     }
 }
 

@@ -73,3 +73,17 @@ fn a_refund_that_the_global_store_misses_is_delivered_later() {
         assert_eq!(region.used("a=1").await, 30);
     });
 }
+
+#[test]
+fn a_lowered_limit_does_not_spend_the_pool_that_the_old_one_filled() {
+    with_paused_clock(async || {
+        let rules = |count| format!("{{key: a, limits: [{{rate: {count}/h, scope: global}}]}}");
+        let region = Region::new(&rules(100_000));
+        let replicas = [region.replica(), region.replica()];
+        assert_eq!(replicas[0].admitted("a=1", 222).await, 222);
+        region.rules.publish(parse_rules(&rules(5)));
+        let admitted = replicas[1].admitted("a=1", 50).await + replicas[0].admitted("a=1", 50).await;
+        // The first call and the region's share pass, and the tokens that go back can refill the bucket once.
+        assert!(admitted <= 1 + 5 + 5, "{admitted}");
+    });
+}

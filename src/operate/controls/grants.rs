@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{ChangeReport, ControlSummary, SelectorEntries, input, new_control};
+use super::{ChangeReport, ControlSummary, SelectorEntries, input, is_version_of, new_control};
 use crate::controls::{Control, ControlKind, LimitResolver, quoted};
 use crate::operate::{Action, ActionError, Operator, choose_domain};
 use crate::rules::RuleSet;
@@ -43,23 +43,29 @@ impl Action for Grant {
             id: Some(id?.into()),
             count,
             reason: input::reason(self.reason)?,
-            ..new_control(domain, ControlKind::Grant, self.limit, self.entries)?
+            ..new_control(domain, ControlKind::Grant, self.limit, self.entries.clone())?
         };
         if count == 0 {
             return operator.remove_control(domain, "grant", &control, control.reason.as_deref()).await;
         }
 
-        let rule = LimitResolver::new(domain).check_new(&control)?;
+        let rule = LimitResolver::new(domain).check_new(&control, &self.entries.0)?;
         let set = operator.latest_controls(rule.global).await?;
         let now = operator.controls.live().now();
-        if let Some(earlier) = set.version_of(&control).filter(|earlier| earlier.count == count) {
+        let is_version = is_version_of(&control);
+        let versions = set.iter().filter(|other| is_version(other) && !other.is_obsolete(now));
+        let earlier = versions.max_by_key(|version| (version.changed_at, !version.removed));
+        if let Some(earlier) = earlier.filter(|earlier| earlier.count == count) {
             let summary = || Some(ControlSummary::new(domain, earlier, rule.global));
-            return Ok(operator.change_report(domain, summary(), summary()));
+            let ended = !earlier.is_in_force(|| now);
+            return Ok(ChangeReport { ended, ..operator.change_report(domain, summary(), summary()) });
         }
         if set.with_selector_of(&control).filter(|grant| !grant.is_obsolete(now)).count() >= MAX_GRANTS_A_SELECTOR {
             return Err(format!("one selector may get at most {MAX_GRANTS_A_SELECTOR} grants in 30 days").into());
         }
-        let control = Control { until: rule.limit.counts_until(now), ..control };
+        // A correction belongs to the window of the grant that it corrects.
+        let until = earlier.map_or_else(|| rule.limit.counts_until(now), |earlier| earlier.until);
+        let control = Control { until, ..control };
         operator.set_control(domain, "grant", control, (&set, rule.global)).await
     }
 

@@ -47,6 +47,8 @@ struct Line {
     burst: Option<Value>,
     until: Option<String>,
     reason: Option<String>,
+    /// With false, the override counts as set by hand, so a later `replace` keeps it.
+    imported: Option<bool>,
 }
 
 /// How many overrides an import has changed.
@@ -197,9 +199,9 @@ async fn check_file(
             progress.update(|progress| (progress.lines, progress.lines_checked) = (count, done));
             yield_now().await;
         }
-        let checked = parse_line(domain, text).and_then(|mut control| {
+        let checked = parse_line(domain, text).and_then(|(mut control, given)| {
             control.subject = Arc::clone(subjects.get_or_insert(control.subject));
-            let global = resolver.check_new(&control)?.global;
+            let global = resolver.check_new(&control, &given.0)?.global;
             match listed.entry((control.subject.clone(), control.values.clone())) {
                 Entry::Occupied(earlier) if !earlier.get().control.has_terms_of(&control) => {
                     Err(format!("it contradicts line {}, which has the same entries and limit", earlier.get().line))
@@ -219,21 +221,23 @@ async fn check_file(
     if errors.is_empty() { Ok(listed) } else { Err(format!("nothing was imported. {}", errors.join(". "))) }
 }
 
-fn parse_line(domain: &Domain, text: &str) -> Result<Control, String> {
+/// The control comes with its entries as the line gives them, before any is hashed.
+fn parse_line(domain: &Domain, text: &str) -> Result<(Control, SelectorEntries), String> {
     if text.len() > MAX_LINE_BYTES || !text.starts_with('{') {
         return Err(format!("each line must be one JSON object of at most {} KiB", MAX_LINE_BYTES >> 10));
     }
     // The parser counts lines too, and would call each of them line 1.
     let without_line = |error: serde_json::Error| error.to_string().replace(" at line 1 column ", " at column ");
     let line: Line = serde_json::from_str(text).map_err(without_line)?;
-    Ok(Control {
+    let control = Control {
         count: input::count("count", &line.count)?,
         burst: line.burst.filter(|burst| burst != "").map(|burst| input::count("burst", &burst)).transpose()?,
         until: line.until.filter(|until| !until.is_empty()).map(|until| input::time(&until)).transpose()?,
         reason: input::reason(line.reason)?,
-        imported: true,
-        ..new_control(domain, ControlKind::Override, line.limit, line.entries)?
-    })
+        imported: line.imported.unwrap_or(true),
+        ..new_control(domain, ControlKind::Override, line.limit, line.entries.clone())?
+    };
+    Ok((control, line.entries))
 }
 
 /// Adds to `changes` the lines that differ from the overrides in `set`, so that only those are sent.

@@ -38,6 +38,9 @@ pub struct ChangeReport {
     pub control: Option<ControlSummary>,
     /// The control that it took the place of.
     pub before: Option<ControlSummary>,
+    /// Whether `control` is a grant that has ended or was taken back, so that the call has added nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ended: bool,
     /// It is false without Redis, when the change lasts only as long as the replica's process.
     pub stored: bool,
 }
@@ -49,15 +52,21 @@ fn new_control(domain: &Domain, kind: ControlKind, limit: String, entries: Selec
     Ok(Control { subject, values, ..Control::default() })
 }
 
-/// The controls in force that are `wanted`, also if they were set before the rules began to redact a key.
-fn find_in_force(set: &ControlSet, wanted: &Control, now: i64) -> Vec<Arc<Control>> {
+/// Recognises the versions of `wanted`, also those that were set before the rules began to redact a key.
+fn is_version_of(wanted: &Control) -> impl Fn(&Control) -> bool + use<> {
+    let (this, id) = (wanted.subject.clone(), wanted.id.clone());
     let selector = Selector { keys: wanted.subject.keys.clone(), values: wanted.values.clone() };
-    let is_wanted = |other: &&Arc<Control>| {
-        let (this, that) = (&wanted.subject, &other.subject);
-        (this.kind, &this.limit, this.keys.len(), &wanted.id) == (that.kind, &that.limit, that.keys.len(), &other.id)
+    move |other| {
+        let that = &other.subject;
+        (this.kind, &this.limit, this.keys.len(), &id) == (that.kind, &that.limit, that.keys.len(), &other.id)
+            && this.domain == that.domain
             && selector.is_part_of(other)
-    };
-    set.in_force(&wanted.subject.domain, now).filter(is_wanted).cloned().collect()
+    }
+}
+
+fn find_in_force(set: &ControlSet, wanted: &Control, now: i64) -> Vec<Arc<Control>> {
+    let is_version = is_version_of(wanted);
+    set.in_force(&wanted.subject.domain, now).filter(|other| is_version(other)).cloned().collect()
 }
 
 /// Refuses changes that would take a Redis past a bound. Changes that add nothing always pass.
@@ -115,13 +124,15 @@ impl Operator {
         let entry = AuditEntry {
             before: replaced.first().map(|before| describe_terms(before)).or(unchanged),
             after: Some(describe_terms(&control)),
-            ..self.audit_entry(domain, action, control.describe_target(domain), control.reason.as_deref())
+            ..self.audit_entry(domain, action, String::new(), control.reason.as_deref())
         };
+        let entry = entry.on(control.shown_entries(domain), &control.subject.limit);
         let mut by_scope = [Vec::new(), Vec::new()];
         by_scope[usize::from(global)] = changes;
         self.write_controls(by_scope, entry, &drop).await?;
         let summary = |control: &Control| ControlSummary::new(domain, control, global);
-        Ok(self.change_report(domain, Some(summary(&control)), replaced.first().map(|before| summary(before))))
+        let report = self.change_report(domain, Some(summary(&control)), replaced.first().map(|it| summary(it)));
+        Ok(ChangeReport { ended: !control.is_in_force(|| now), ..report })
     }
 
     /// Removes a control. It does not consult the rules, so that a suspended control can be removed too.
@@ -148,7 +159,8 @@ impl Operator {
         };
         let now = self.controls.live().now();
         let removals = found.map(|controls| controls.iter().map(|it| Arc::new(it.removal(now))).collect());
-        let entry = self.audit_entry(domain, action, target, reason);
+        let entry = self.audit_entry(domain, action, String::new(), reason);
+        let entry = entry.on(wanted.shown_entries(domain), &wanted.subject.limit);
         self.write_controls(removals, AuditEntry { before: Some(describe_terms(&before)), ..entry }, &drop).await?;
         Ok(self.change_report(domain, None, Some(ControlSummary::new(domain, &before, global))))
     }
@@ -176,7 +188,7 @@ impl Operator {
         control: Option<ControlSummary>,
         before: Option<ControlSummary>,
     ) -> ChangeReport {
-        ChangeReport { domain: domain.name.clone(), control, before, stored: self.controls.is_shared() }
+        ChangeReport { domain: domain.name.clone(), control, before, ended: false, stored: self.controls.is_shared() }
     }
 }
 

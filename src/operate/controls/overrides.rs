@@ -43,9 +43,9 @@ impl Action for SetOverride {
             count: input::count("count", &self.count)?,
             burst: self.burst.map(|burst| input::count("burst", &burst)).transpose()?,
             reason: input::reason(self.reason)?,
-            ..new_control(domain, ControlKind::Override, self.limit, self.entries)?
+            ..new_control(domain, ControlKind::Override, self.limit, self.entries.clone())?
         };
-        let global = LimitResolver::new(domain).check_new(&control)?.global;
+        let global = LimitResolver::new(domain).check_new(&control, &self.entries.0)?.global;
         let set = operator.latest_controls(global).await?;
         let until = input::end(self.until.as_deref(), self.duration.as_deref(), operator.controls.live().now())?;
         operator.set_control(domain, "override set", Control { until, ..control }, (&set, global)).await

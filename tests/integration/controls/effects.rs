@@ -53,12 +53,17 @@ fn grants_add_to_an_override_once_for_each_id_and_end_with_their_window() {
     assert_eq!((count_of(&replica, "tenant=a"), count_of(&replica, "tenant=b")), (29, 10));
     run(&replica, "grant tenant=a --limit monthly --count 0 --id order-1");
     assert_eq!(count_of(&replica, "tenant=a"), 24);
+    run(&replica, "grant tenant=a --limit monthly --count 5 --id order-1");
+    assert_eq!(count_of(&replica, "tenant=a"), 24, "a late retry brings nothing back");
 
-    let grant = json!({"entries": {"user": "a"}, "limit": "brief", "count": 1});
+    let grant = json!({"entries": {"user": "a"}, "limit": "brief", "count": 1, "id": "order-2"});
     let until: jiff::Timestamp =
         post(&replica, "/api/grant", grant)["control"]["until"].as_str().unwrap().parse().unwrap();
     assert!(until.subsec_nanosecond() == 0 && until.duration_since(jiff::Timestamp::now()).as_secs_f64() <= 1.0);
     eventually("the grant ends", || count_of(&replica, "user=a") == 5);
+    let corrected = run(&replica, "grant user=a --limit brief --count 2 --id order-2 --json").json();
+    assert_eq!(corrected["control"]["until"], until.to_string());
+    assert_eq!((&corrected["ended"], count_of(&replica, "user=a")), (&json!(true), 5));
 }
 
 #[test]

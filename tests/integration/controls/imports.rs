@@ -37,6 +37,8 @@ fn a_file_as_people_save_it_reads_as_a_clean_one_and_the_list_reads_back() {
         (in_force(&other), count_of(&other, "api_key=secret"), count_of(&other, "tenant=42")),
         (3, 8, 5_000_000)
     );
+    succeeded(import(&other, contracts(0..1, 50), &["--replace"]));
+    assert_eq!((count_of(&other, "api_key=secret"), count_of(&other, "tenant=42")), (8, 10));
 }
 
 #[test]

@@ -131,14 +131,34 @@ fn a_redacted_value_is_stored_and_shown_only_as_a_hash() {
     assert!(!(shown + &replica.logs()).contains("secret") && is_blocked(&replica, "api_key=secret"));
 
     let hash = run(&replica, "override list --json").json()["entries"]["api_key"].as_str().unwrap().to_owned();
+    for command in ["reset", "inspect"] {
+        assert_fails(attempt(&replica, &format!("{command} api_key={hash}")), "give the value itself");
+    }
+    assert_eq!(audit(&replica)[0]["target"], format!("api_key={hash}"));
     run(&replica, &format!("unblock api_key={hash}"));
     assert_eq!(count_of(&replica, "api_key=secret"), 8);
 
     // A block from before its key was redacted goes on, and is found under either form.
+    run(&replica, "reset tenant=early");
     run(&replica, "block tenant=early");
     replica.write_rules(&RULES.replace("- key: tenant", "- key: tenant\n    redact: true"));
     eventually("it is shown hashed", || !run(&replica, "override list").stdout.contains("early"));
     assert!(is_blocked(&replica, "tenant=early"));
+    assert!(!run(&replica, "audit").stdout.contains("early"));
     run(&replica, "unblock tenant=early");
     assert!(!is_blocked(&replica, "tenant=early"));
+}
+
+#[test]
+fn a_descriptor_that_repeats_the_keys_of_a_block_too_often_is_refused() {
+    let replica = Tidegate::with_rules(RULES).start();
+    run(&replica, "block a=1 b=1");
+    let entries: Vec<_> = (0..9).flat_map(|n| [("a", n), ("b", n)]).collect();
+    let descriptor = Vec::from_iter(entries.iter().map(|(key, n)| format!("{key}={n}")));
+    let answer = replica.grpc().send(&Call::new("api", &descriptor.join(",")));
+    assert_eq!(answer.problem()["reason"], "too_many_combinations");
+    assert_fails(attempt(&replica, &format!("inspect {}", descriptor.join(" "))), "at most 64 combinations");
+    let entries = Value::from_iter(entries.iter().map(|(key, n)| json!({"key": key, "value": n.to_string()})));
+    let response = http::post_json(&replica.http_url("/v1/usage"), &json!({"entries": entries}));
+    assert!(response.status == 400 && response.body.contains("at most 64 combinations"), "{response:?}");
 }

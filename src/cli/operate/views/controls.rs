@@ -15,6 +15,7 @@ impl View for ChangeReport {
             (Some(grant), Some(before)) if grant.kind == ControlKind::Grant && grant == before => {
                 format!("Nothing was added, since {domain} has had this grant:")
             }
+            (Some(_), _) if self.ended => format!("Nothing was added, since this grant in {domain} has ended:"),
             (Some(_), _) => format!("In force in {domain}:"),
         };
         let table = controls_table(self.control.iter().chain(&self.before).take(1));
@@ -46,7 +47,7 @@ impl View for AuditReport {
             return vec!["No change has been recorded.".into()];
         }
         let row = |change: &AuditEntry<String>| {
-            let AuditEntry { at, domain, action, target, before, after, from, reason } = change.clone();
+            let AuditEntry { at, domain, action, target, before, after, from, reason, .. } = change.clone();
             vec![at, domain, action, target, or_dash(before), or_dash(after), from, or_dash(reason)]
         };
         let header = ["WHEN", "DOMAIN", "ACTION", "ON", "BEFORE", "AFTER", "FROM", "REASON"];

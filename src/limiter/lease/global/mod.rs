@@ -115,6 +115,28 @@ impl GlobalBudgets {
         false
     }
 
+    /// Moves up to `tokens` from the pool back to the global bucket, but leaves `keep` in the pool.
+    async fn withdraw(&self, lease: &RegionLease, tokens: i64, keep: i64) -> LeaseStats {
+        // Taking a token and returning it renews the pool's expiry, which calls that only probe would let pass.
+        let pool = pool_charge(lease, tokens);
+        let charges = vec![
+            pool.report(1),
+            pool.refund(1),
+            Charge { need: keep + 1, taking: Taking::UpTo, role: Role::Advisory, ..pool },
+        ];
+        let (context, bucket) = (self.context.clone(), lease.charge(0));
+        let withdrawal = async move {
+            match context.stores.regional.deliver(Decision { charges, record: None }, ApplyBy::AnyTime).await {
+                Fate::Applied(outcome) => {
+                    Some(renewal::refund(&context, true, bucket, outcome.readings[2].taken).await)
+                }
+                _ => None,
+            }
+        };
+        let returned = self.context.tasks.wait_briefly(withdrawal).await.flatten();
+        returned.unwrap_or(LeaseStats { lost: tokens as u64, ..LeaseStats::default() })
+    }
+
     fn open(self: &Rc<Self>, charge: &Charge, domain: &str) -> Option<Arc<RegionLease>> {
         let now = self.table.now();
         let state = |seed| RegionLeaseState::new(Account::new(charge.limit, 0.0, now, seed), now);
@@ -126,8 +148,8 @@ impl GlobalBudgets {
     }
 
     async fn charge_pool(
-        &self,
-        lease: &RegionLease,
+        self: &Rc<Self>,
+        lease: &Arc<RegionLease>,
         charge: &Charge,
         record: Option<IdempotencyRecord>,
         domain: &str,
@@ -142,9 +164,18 @@ impl GlobalBudgets {
             .await?;
         let (reading, mut state) = (outcome.readings[0], lease.state.lock());
         if !outcome.repeated {
-            let region_share = lease.limit.capacity() / u64::from(self.context.fleet.regions(domain));
+            let region_share = (lease.limit.capacity() / u64::from(self.context.fleet.regions(domain))) as i64;
             // A pool's usage is negative by the number of tokens in it.
-            state.spent_from_pool(reading.taken, -reading.used, region_share as i64);
+            let (mut in_pool, keep) = (-reading.used, region_share.max(charge.need));
+            // A changed limit gets a new lease but the same pool, which a higher limit may have filled.
+            if in_pool > keep && state.is_new(self.table.now()) {
+                let (budgets, lease, excess) = (self.clone(), lease.clone(), in_pool - keep);
+                self.context.tasks.spawn(async move {
+                    budgets.table.count(&lease, budgets.withdraw(&lease, excess, keep).await);
+                });
+                in_pool = keep;
+            }
+            state.spent_from_pool(reading.taken, in_pool, region_share);
         }
         Ok(ChargeResult {
             had_room: reading.had_room,
@@ -185,23 +216,6 @@ impl TokenSource for BudgetSource {
     }
 
     async fn give_back(&self, lease: &RegionLease, tokens: i64) -> LeaseStats {
-        // Taking a token and returning it renews the pool's expiry, which calls that only probe would let pass.
-        let pool = pool_charge(lease, tokens);
-        let charges = vec![
-            pool.report(1),
-            pool.refund(1),
-            Charge { need: 1, taking: Taking::UpTo, role: Role::Advisory, ..pool },
-        ];
-        let (context, bucket) = (self.budgets.context.clone(), lease.charge(0));
-        let withdrawal = async move {
-            match context.stores.regional.deliver(Decision { charges, record: None }, ApplyBy::AnyTime).await {
-                Fate::Applied(outcome) => {
-                    Some(renewal::refund(&context, true, bucket, outcome.readings[2].taken).await)
-                }
-                _ => None,
-            }
-        };
-        let returned = self.budgets.context.tasks.wait_briefly(withdrawal).await.flatten();
-        returned.unwrap_or(LeaseStats { lost: tokens as u64, ..LeaseStats::default() })
+        self.budgets.withdraw(lease, tokens, 0).await
     }
 }

@@ -6,6 +6,8 @@ use crate::limiter::result::ChargeResult;
 
 /// A lease is sized to last this long.
 const HORIZON: i64 = 2 * SECOND;
+/// A changed limit reaches all replicas within this time.
+const LIMIT_CHANGE_DELAY: i64 = 2 * SECOND;
 /// A lease ends this long after its last call. A lease that is in use returns its excess this often.
 pub const LIFETIME: i64 = 10 * SECOND;
 
@@ -13,6 +15,7 @@ pub const LIFETIME: i64 = 10 * SECOND;
 pub struct RegionLeaseState {
     pub account: Account,
     holders: u32,
+    opened: i64,
     last_call: i64,
     expires: i64,
     /// Whether the last renewal left the global bucket too low to go on filling every holder's lease.
@@ -23,8 +26,22 @@ pub struct RegionLeaseState {
 
 impl RegionLeaseState {
     pub fn new(account: Account, now: i64) -> RegionLeaseState {
-        let (last_call, expires, renewal_started) = (now, now + LIFETIME, now);
-        RegionLeaseState { account, holders: 1, last_call, expires, scarce: false, renewal_started, round_trip: 0 }
+        let (opened, last_call, expires, renewal_started) = (now, now, now + LIFETIME, now);
+        RegionLeaseState {
+            account,
+            holders: 1,
+            opened,
+            last_call,
+            expires,
+            scarce: false,
+            renewal_started,
+            round_trip: 0,
+        }
+    }
+
+    /// Whether the lease is so new that replicas may only just have stopped filling the pool under another limit.
+    pub fn is_new(&self, now: i64) -> bool {
+        now < self.opened + LIMIT_CHANGE_DELAY
     }
 
     pub fn note_demand(&mut self, need: i64, take: i64, now: i64) {
