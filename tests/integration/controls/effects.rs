@@ -225,3 +225,14 @@ fn a_reload_suspends_a_control_that_would_give_one_bucket_two_counts() {
     run(&replica, "override remove tenant=a route=/x --limit steady");
     run(&replica, "status");
 }
+
+#[test]
+fn a_lowering_override_of_a_global_limit_cuts_the_pool_down() {
+    let rules = format!("{RULES}  - {{key: org, limits: [{{name: all, rate: 100000/h, scope: global}}]}}");
+    let (global, regional) = (RedisServer::start(), RedisServer::start());
+    let replica = on_redis(&rules, &regional.url()).env("REGION", "east").env("GLOBAL_REDIS_URL", global.url()).start();
+    assert_eq!(admitted(&replica, "org=a", 222), 222);
+    run(&replica, "override set org=a --limit all --count 5");
+    let passed = admitted(&replica, "org=a", 100);
+    assert!(passed <= 15, "{passed}");
+}
