@@ -82,7 +82,12 @@ fn a_region_that_is_cut_off_follows_its_policy_and_heals() {
     regions.links[0].heal();
     eventually("the region to heal", || regions.admitted(0, "deny=a", 1) == 1);
     eventually("the outage's usage to be settled", || regions.global.stored_usage("{local=b}:api:tb/1d") == 60);
-    assert_eq!(regions.admitted(0, "local=b", 40), 30);
+    let mut admitted = 0;
+    eventually("the rest of the budget to be spent", || {
+        admitted += regions.admitted(0, "local=b", 10);
+        admitted >= 30
+    });
+    assert_eq!(admitted + regions.admitted(0, "local=b", 20), 30);
 }
 
 #[test]

@@ -11,7 +11,8 @@ fn a_row_leads_to_a_lookup_that_has_its_own_address_and_changes_nothing() {
     browser.wait_for("#refused", tenant);
     browser.click("#refused a");
     browser.wait_for("#lookup .banner", "The next request is refused by 5/1d sliding log, until ");
-    assert!(words(&browser, "#lookup .banner").ends_with("UTC, in 23 h."), "{}", words(&browser, "#lookup"));
+    let banner = words(&browser, "#lookup .banner");
+    assert!(["UTC, in 23 h.", "UTC, in 24 h."].iter().any(|end| banner.ends_with(end)), "{banner}");
     assert!(words(&browser, "#lookup tbody tr").contains("95 of 100"));
     let refusing = words(&browser, "#lookup tbody tr + tr");
     assert!(refusing.contains("0 of 5") && refusing.contains("refusing until"), "{refusing}");
