@@ -46,6 +46,8 @@ pub struct Session {
     clock: Cell<RedisClock>,
     window: RefCell<SendWindow>,
     grouping: RefCell<ScriptGrouping>,
+    /// They are reused for each pipeline.
+    buffers: RefCell<(Vec<Job>, Batch)>,
     /// Set only where one command or script may name any of the node's keys.
     expirer: RefCell<Option<KeyExpirer>>,
     failure: Cell<Option<RedisError>>,
@@ -62,6 +64,7 @@ impl Session {
             clock: Cell::new(handshake.clock),
             window: RefCell::default(),
             grouping: RefCell::default(),
+            buffers: RefCell::default(),
             expirer: RefCell::new((handshake.kind == ServerKind::Plain).then(KeyExpirer::for_plain_server)),
             failure: Cell::new(None),
             node,
@@ -106,30 +109,38 @@ impl Session {
     }
 
     async fn send_pipelines(self: &Rc<Self>) {
-        let (mut jobs, mut batch, mut timer) = (Vec::new(), Batch::default(), pin!(sleep(Duration::ZERO)));
+        let mut timer = pin!(sleep(Duration::ZERO));
         poll_fn(|context| {
             self.node.wake_for_work(context.waker());
-            while !self.connection.has_ended() {
-                let Some(queued) = self.node.queue.borrow().deadlines() else {
-                    self.window.borrow_mut().note_queue_emptied();
-                    return Poll::Pending;
-                };
-                let now = Instant::now();
-                let Some(due) = self.window.borrow_mut().next_send(now, queued) else { return Poll::Pending };
-                if due <= now {
-                    self.fill_pipeline(&mut jobs, now);
-                    self.send_pipeline(&mut jobs, &mut batch, now);
-                    continue;
-                }
+            while let Some(due) = self.send_due_pipelines() {
                 // Setting a timer can cost a system call, so one that fires too early is left as it is.
                 if timer.is_elapsed() || due < timer.deadline().into_std() {
                     timer.as_mut().reset(due.into());
                 }
                 ready!(timer.as_mut().poll(context));
             }
-            Poll::Ready(())
+            if self.connection.has_ended() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
+    }
+
+    /// Returns when the next pipeline is due, unless that takes a reply or a new decision.
+    fn send_due_pipelines(self: &Rc<Self>) -> Option<Instant> {
+        while !self.connection.has_ended() && !self.ended.is_cancelled() {
+            let Some(queued) = self.node.queue.borrow().deadlines() else {
+                self.window.borrow_mut().note_queue_emptied();
+                return None;
+            };
+            let now = Instant::now();
+            let due = self.window.borrow_mut().next_send(now, queued)?;
+            if due > now {
+                return Some(due);
+            }
+            let (jobs, batch) = &mut *self.buffers.borrow_mut();
+            self.fill_pipeline(jobs, now);
+            self.send_pipeline(jobs, batch, now);
+        }
+        None
     }
 
     /// Takes the next pipeline's jobs from the queue.
@@ -197,7 +208,7 @@ impl Session {
         Command::script(name, script, invocation.declared).args(keys).arg(&invocation.argument)
     }
 
-    fn receive(&self, reply: Result<Value, RedisError>, jobs: Vec<Job>, sent: Instant, ends_pipeline: bool) {
+    fn receive(self: &Rc<Self>, reply: Result<Value, RedisError>, jobs: Vec<Job>, sent: Instant, ends_pipeline: bool) {
         let received = Instant::now();
         match reply.and_then(|reply| parse(&reply, jobs.len())) {
             Ok(reply) => self.deliver(reply, jobs, sent, received),
@@ -205,7 +216,10 @@ impl Session {
         }
         if ends_pipeline {
             self.window.borrow_mut().pop(received);
-            self.node.wake_sender();
+            // The next pipeline leaves before the callers run, so that Redis works while they do.
+            if self.send_due_pipelines().is_some() {
+                self.node.wake_sender();
+            }
         }
     }
 

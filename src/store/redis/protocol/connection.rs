@@ -106,10 +106,11 @@ impl State {
         let (mut replies, mut written, mut can_write) = (FramedRead::new(socket, ReplyDecoder), 0, true);
         let failure = poll_fn(|context| {
             self.task_waker.set(Some(context.waker().clone()));
-            // After a failed write the server's last words, such as a TLS alert, can still be read.
-            can_write =
-                can_write && !matches!(self.poll_write(replies.get_mut(), &mut written, context), Poll::Ready(Err(_)));
             loop {
+                // What a handler has queued leaves at once. After a failed write the server's last words, such as a TLS
+                // alert, can still be read.
+                can_write = can_write
+                    && !matches!(self.poll_write(replies.get_mut(), &mut written, context), Poll::Ready(Err(_)));
                 let reply = match ready!(replies.poll_next_unpin(context)) {
                     Some(Ok(reply)) => reply,
                     Some(Err(failure)) => return Poll::Ready(failure),
