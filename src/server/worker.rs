@@ -111,6 +111,8 @@ async fn work(
     mut inbox: mpsc::UnboundedReceiver<Assignment>,
     ready: oneshot::Sender<std::io::Result<()>>,
 ) {
+    // The first random byte takes some 40 ms to seed, which must not happen in a TLS handshake while calls wait.
+    let _ = aws_lc_rs::rand::fill(&mut [0]);
     let settings = &state.settings;
     let (mut observers, scripts) = state.telemetry.observers();
     observers.extend(state.fleet.observers());
