@@ -12,7 +12,7 @@ use super::Status;
 use crate::controls::Adjustment;
 use crate::rules::{Domain, Policy, Rule};
 
-/// The most buckets that one request may charge, so that no decision holds Redis for long.
+/// The most buckets that one request may charge, so that no decision holds its store for long.
 pub const MAX_BUCKETS: usize = 4096;
 
 /// What the limiter needs to know about a request besides its charges.
