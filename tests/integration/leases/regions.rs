@@ -81,7 +81,13 @@ fn a_region_that_is_cut_off_follows_its_policy_and_heals() {
     assert_eq!(regions.admitted(0, "local=b", 60), 60);
     regions.links[0].heal();
     eventually("the region to heal", || regions.admitted(0, "deny=a", 1) == 1);
-    eventually("the outage's usage to be settled", || regions.global.stored_usage("{local=b}:api:tb/1d") == 60);
+    eventually("the outage's usage to be settled", || regions.global.stored_usage("{local=b}:api:tb/1d") >= 60);
+    // While the lease recovers, the policy admits beside it, so the count is exact only afterwards.
+    eventually("the lease to recover", || {
+        let before = regions.answered_by_policy();
+        regions.replicas[0].grpc().send(&Call::new("api", "local=b").hits(0));
+        regions.answered_by_policy() == before
+    });
     let mut admitted = 0;
     eventually("the rest of the budget to be spent", || {
         admitted += regions.admitted(0, "local=b", 10);
